@@ -12,18 +12,24 @@ endif()
 include(GNUInstallDirs)
 include(cmake/compiler.cmake)
 
-# One shared object, so that plugins meet one registry.
+add_library(tapeline_objects OBJECT)
+tapeline_library_part(tapeline_objects)
+include(cmake/cuda.cmake)
+tapeline_precompile(tapeline_objects)
+
+# One shared object, so that plugins meet one registry. It exports only what the public headers declare.
 add_library(tapeline SHARED)
 add_library(tapeline::tapeline ALIAS tapeline)
 target_compile_features(tapeline PUBLIC cxx_std_20)
 set_target_properties(tapeline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-tapeline_internal(tapeline)
-include(cmake/cuda.cmake)
-tapeline_precompile(tapeline)
+target_link_libraries(tapeline PRIVATE $<BUILD_INTERFACE:tapeline_objects>)
+target_link_options(tapeline PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
 set(TAPELINE_LAYERS framework ops models optim train)
 foreach(layer ${TAPELINE_LAYERS})
-  target_include_directories(tapeline PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${layer}/include>)
+  foreach(target tapeline tapeline_objects)
+    target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${layer}/include>)
+  endforeach()
   add_subdirectory(${layer})
 endforeach()
 

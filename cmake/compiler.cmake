@@ -20,6 +20,13 @@ function(tapeline_internal target)
     $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 endfunction()
 
+# The same, for object files that go into the shared library.
+function(tapeline_library_part target)
+  tapeline_internal(${target})
+  set_target_properties(${target} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endfunction()
+
 # Parsing these is a third of the build. A compiler cache does better without.
 function(tapeline_precompile target)
   if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
@@ -38,5 +45,5 @@ function(tapeline_add_sources)
   if(NOT TAPELINE_CUDA)
     list(FILTER sources EXCLUDE REGEX "^cuda/|_cuda\\.cpp$")
   endif()
-  target_sources(tapeline PRIVATE ${sources})
+  target_sources(tapeline_objects PRIVATE ${sources})
 endfunction()

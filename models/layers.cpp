@@ -3,7 +3,7 @@
 #include <cmath>
 #include <utility>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 
 namespace tapeline {
 namespace {

@@ -1,7 +1,7 @@
 #include <tapeline/module.h>
 
-#include "framework/check.h"
-#include "framework/tensor_state.h"
+#include "framework/base/check.h"
+#include "framework/tensor/tensor_state.h"
 
 namespace tapeline {
 

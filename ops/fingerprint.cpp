@@ -5,8 +5,8 @@
 
 #include "framework/cpu/stream.h"
 #include "framework/numeric/digest.h"
-#include "framework/op_scope.h"
-#include "framework/record.h"
+#include "framework/tensor/op_scope.h"
+#include "framework/tensor/record.h"
 #include "ops/cpu/row_loops.h"
 
 namespace tapeline {

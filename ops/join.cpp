@@ -2,9 +2,9 @@
 
 #include <tapeline/ops.h>
 
-#include "framework/op_scope.h"
-#include "framework/record.h"
-#include "framework/tape.h"
+#include "framework/tensor/op_scope.h"
+#include "framework/tensor/record.h"
+#include "framework/tensor/tape.h"
 
 namespace tapeline {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <limits>
 
-#include "framework/op_scope.h"
-#include "framework/record.h"
+#include "framework/tensor/op_scope.h"
+#include "framework/tensor/record.h"
 
 namespace tapeline {
 namespace {

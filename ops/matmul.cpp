@@ -1,8 +1,8 @@
 #include <tapeline/ops.h>
 
 #include "framework/cpu/stream.h"
-#include "framework/op_scope.h"
-#include "framework/record.h"
+#include "framework/tensor/op_scope.h"
+#include "framework/tensor/record.h"
 #include "ops/cpu/product.h"
 
 namespace tapeline {

@@ -3,8 +3,8 @@
 #include <tapeline/random.h>
 
 #include "framework/cpu/stream.h"
-#include "framework/op_scope.h"
-#include "framework/record.h"
+#include "framework/tensor/op_scope.h"
+#include "framework/tensor/record.h"
 #include "ops/cpu/row_loops.h"
 
 namespace tapeline {

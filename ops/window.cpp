@@ -1,6 +1,6 @@
 #include "ops/window.h"
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 
 namespace tapeline {
 

@@ -1,8 +1,8 @@
 #include <tapeline/ema.h>
 #include <tapeline/ops.h>
 
-#include "framework/check.h"
-#include "framework/op_scope.h"
+#include "framework/base/check.h"
+#include "framework/tensor/op_scope.h"
 
 namespace tapeline {
 

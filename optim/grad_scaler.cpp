@@ -3,8 +3,8 @@
 
 #include <limits>
 
-#include "framework/check.h"
-#include "framework/op_scope.h"
+#include "framework/base/check.h"
+#include "framework/tensor/op_scope.h"
 
 namespace tapeline {
 

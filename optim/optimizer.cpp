@@ -3,8 +3,8 @@
 #include <tapeline/ops.h>
 #include <tapeline/optimizer.h>
 
-#include "framework/op_scope.h"
-#include "framework/record.h"
+#include "framework/tensor/op_scope.h"
+#include "framework/tensor/record.h"
 
 namespace tapeline {
 

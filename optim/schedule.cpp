@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 
 namespace tapeline {
 

@@ -8,18 +8,23 @@ find_path(NIFTI_INCLUDE_DIR nifti2_io.h PATH_SUFFIXES nifti REQUIRED)
 find_library(NIFTI_LIBRARY nifti2 REQUIRED)
 
 tapeline_add_sources(EXCLUDE "^cli/|mpi_module")
-target_include_directories(tapeline SYSTEM PRIVATE ${NIFTI_INCLUDE_DIR})
-target_link_libraries(tapeline PRIVATE yaml-cpp PkgConfig::STB TIFF::TIFF ${NIFTI_LIBRARY} ZLIB::ZLIB)
+target_include_directories(tapeline_objects SYSTEM PRIVATE ${NIFTI_INCLUDE_DIR})
+target_link_libraries(tapeline_objects PRIVATE yaml-cpp PkgConfig::STB TIFF::TIFF ${NIFTI_LIBRARY} ZLIB::ZLIB)
 
-file(GLOB command_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(tapeline_command ${command_sources})
-tapeline_internal(tapeline_command)
-# It only parses and prints, and compiles several times as fast this way.
-target_compile_options(tapeline_command PRIVATE -O0)
-target_link_libraries(tapeline_command PRIVATE tapeline tapeline_op_table)
-set_target_properties(tapeline_command PROPERTIES OUTPUT_NAME tapeline RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# The commands use the library's internals, so they are in it, and the executable only calls them.
 find_package(CLI11 REQUIRED)
-target_link_libraries(tapeline_command PRIVATE CLI11::CLI11)
+file(GLOB command_sources CONFIGURE_DEPENDS cli/*.cpp)
+list(FILTER command_sources EXCLUDE REGEX "executable\\.cpp$")
+add_library(tapeline_cli OBJECT ${command_sources})
+tapeline_library_part(tapeline_cli)
+# They only parse and print, and compile several times as fast this way.
+target_compile_options(tapeline_cli PRIVATE -O0)
+target_link_libraries(tapeline_cli PRIVATE tapeline_objects CLI11::CLI11)
+target_link_libraries(tapeline PRIVATE $<BUILD_INTERFACE:tapeline_cli>)
+
+add_executable(tapeline_command cli/executable.cpp)
+target_link_libraries(tapeline_command PRIVATE tapeline)
+set_target_properties(tapeline_command PROPERTIES OUTPUT_NAME tapeline RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 option(TAPELINE_MPI "Train in several processes, if MPI is installed" ON)
 if(TAPELINE_MPI)

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "framework/backend.h"
 #include "framework/cpu/loops.h"
 #include "framework/cpu/scratch.h"
+#include "framework/planner/backend.h"
 
 namespace tapeline::cpu {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "framework/backend.h"
+#include "framework/planner/backend.h"
 
 namespace tapeline::cpu {
 

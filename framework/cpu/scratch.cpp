@@ -4,8 +4,8 @@
 
 #include <cstdlib>
 
-#include "framework/check.h"
-#include "framework/layout.h"
+#include "framework/base/check.h"
+#include "framework/base/layout.h"
 
 namespace tapeline::cpu {
 namespace {

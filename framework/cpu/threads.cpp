@@ -9,9 +9,9 @@
 #include <thread>
 #include <utility>
 
-#include "framework/check.h"
-#include "framework/layout.h"
-#include "framework/settings.h"
+#include "framework/base/check.h"
+#include "framework/base/layout.h"
+#include "framework/graph/settings.h"
 
 namespace tapeline {
 namespace {

@@ -8,9 +8,9 @@
 #include <memory>
 #include <vector>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
+#include "framework/base/files.h"
 #include "framework/cuda/library.h"
-#include "framework/files.h"
 
 #define NVRTC(name) TAPELINE_IMPORT(nvrtc, name)
 

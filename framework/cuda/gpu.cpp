@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "framework/cpu/threads.h"
 #include "framework/cuda/compiler.h"
 #include "framework/cuda/library.h"

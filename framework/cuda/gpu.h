@@ -3,7 +3,7 @@
 #include <map>
 #include <typeindex>
 
-#include "framework/backend.h"
+#include "framework/planner/backend.h"
 
 struct CUctx_st;
 struct CUfunc_st;

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 
 namespace tapeline::cuda {
 namespace {

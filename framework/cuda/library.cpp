@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 
 namespace tapeline::cuda {
 

@@ -1,6 +1,6 @@
 // A Program as kernels: one for a map, and one or two for reductions, in the order that ReductionShape describes.
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "framework/cuda/kernel.h"
 
 namespace tapeline::cuda {

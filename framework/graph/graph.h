@@ -3,12 +3,14 @@
 #include <tapeline/autocast.h>
 #include <tapeline/options.h>
 
+#include "framework/base/layout.h"
 #include "framework/graph/formula.h"
-#include "framework/layout.h"
-#include "framework/op_scope.h"
+#include "framework/graph/op_label.h"
 
 // The pending graph: nodes in the order of their calls, over numbered buffers. It holds no address and no value.
 namespace tapeline {
+
+class Op;
 
 struct View {
   int buffer = 0;

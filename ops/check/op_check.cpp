@@ -6,8 +6,8 @@
 #include <cmath>
 #include <limits>
 
-#include "framework/check.h"
-#include "framework/layout.h"
+#include "framework/base/check.h"
+#include "framework/base/layout.h"
 #include "ops/check/arrays.h"
 
 namespace tapeline {

@@ -1,8 +1,8 @@
 #include <tapeline/ops.h>
 
-#include "framework/op_scope.h"
-#include "framework/record.h"
-#include "framework/tape.h"
+#include "framework/tensor/op_scope.h"
+#include "framework/tensor/record.h"
+#include "framework/tensor/tape.h"
 #include "ops/conv/geometry.h"
 
 namespace tapeline {

@@ -1,6 +1,6 @@
 #include <optional>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "framework/cuda/recipe.h"
 #include "ops/conv/cudnn_cuda.h"
 

@@ -1,6 +1,6 @@
 #include "ops/conv/cudnn_cuda.h"
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 
 namespace tapeline::cuda {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <memory>
 
+#include "framework/base/layout.h"
 #include "framework/cuda/library.h"
-#include "framework/layout.h"
 #include "ops/conv/geometry.h"
 
 namespace tapeline::cuda {

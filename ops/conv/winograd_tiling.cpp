@@ -1,6 +1,6 @@
 #include "ops/conv/winograd_tiling.h"
 
-#include "framework/layout.h"
+#include "framework/base/layout.h"
 #include "ops/conv/winograd_transforms.h"
 
 namespace tapeline::cpu {

@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "framework/base/layout.h"
 #include "framework/cpu/prefetcher.h"
-#include "framework/layout.h"
 
 namespace tapeline::cpu {
 

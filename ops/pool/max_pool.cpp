@@ -2,7 +2,7 @@
 
 #include <tapeline/ops.h>
 
-#include "framework/record.h"
+#include "framework/tensor/record.h"
 
 namespace tapeline {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "framework/op_scope.h"
-#include "framework/record.h"
+#include "framework/tensor/op_scope.h"
+#include "framework/tensor/record.h"
 #include "ops/window.h"
 
 namespace tapeline {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "ops/window.h"
 
 namespace tapeline {

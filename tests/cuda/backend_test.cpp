@@ -11,7 +11,7 @@
 #include "tests/cuda/doubles/machine.h"
 #include "tests/cuda/support.h"
 #include "tests/data/scratch.h"
-#include "train/engine_settings.h"
+#include "train/config/engine_settings.h"
 
 namespace tapeline {
 namespace {

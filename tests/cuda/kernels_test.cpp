@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "framework/graph/engine.h"
+#include "framework/tensor/engine.h"
 #include "ops/check/op_table.h"
 #include "tests/cuda/support.h"
 

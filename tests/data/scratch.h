@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "framework/files.h"
+#include "framework/base/files.h"
 
 namespace tapeline {
 

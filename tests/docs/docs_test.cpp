@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "framework/files.h"
+#include "framework/base/files.h"
 #include "tests/data/scratch.h"
 #include "train/data/sample_data.h"
 

@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "framework/graph/executor.h"
+#include "framework/planner/executor.h"
 #include "tests/framework/support.h"
 
 namespace tapeline {

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "framework/backend.h"
+#include "framework/planner/backend.h"
 
 namespace tapeline {
 

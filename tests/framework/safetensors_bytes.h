@@ -2,7 +2,7 @@
 
 #include <sstream>
 
-#include "framework/safetensors_format.h"
+#include "framework/tensor/safetensors_format.h"
 
 namespace tapeline {
 

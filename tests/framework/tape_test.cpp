@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "framework/tensor_state.h"
+#include "framework/tensor/tensor_state.h"
 #include "tests/framework/support.h"
 
 namespace tapeline {

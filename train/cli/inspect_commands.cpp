@@ -5,11 +5,11 @@
 #include <set>
 #include <sstream>
 
+#include "framework/base/text.h"
 #include "train/cli/command.h"
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/loop/learner.h"
-#include "train/text.h"
 
 namespace tapeline::cli {
 namespace {

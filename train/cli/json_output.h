@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/json.h"
+#include "train/run/json.h"
 
 namespace tapeline::cli {
 

@@ -119,7 +119,7 @@ void Arguments::threads() {
 
 }  // namespace tapeline::cli
 
-int main(int argc, char** argv) {
+extern "C" [[gnu::visibility("default")]] int tapeline_main(int argc, char** argv) {
   using namespace tapeline;
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails a write, as a full disk does.
   try {

@@ -7,11 +7,11 @@
 
 #include <cmath>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "ops/check/op_table.h"
 #include "train/cli/command.h"
 #include "train/cli/json_output.h"
-#include "train/engine_settings.h"
+#include "train/config/engine_settings.h"
 
 namespace tapeline::cli {
 namespace {

@@ -9,7 +9,7 @@
 #include <sstream>
 #include <utility>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 
 namespace tapeline::config {
 namespace {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "train/text.h"
+#include "framework/base/text.h"
 
 namespace tapeline::config {
 namespace {

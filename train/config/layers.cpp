@@ -1,7 +1,7 @@
 #include "train/config/layers.h"
 
-#include "framework/check.h"
-#include "framework/files.h"
+#include "framework/base/check.h"
+#include "framework/base/files.h"
 #include "train/config/schema.h"
 
 namespace tapeline::config {

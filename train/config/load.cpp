@@ -2,11 +2,11 @@
 #include <set>
 #include <utility>
 
-#include "framework/check.h"
-#include "framework/files.h"
+#include "framework/base/check.h"
+#include "framework/base/files.h"
+#include "framework/base/text.h"
 #include "train/config/layers.h"
 #include "train/config/schema.h"
-#include "train/text.h"
 
 namespace tapeline {
 namespace config {

@@ -2,8 +2,8 @@
 
 #include <set>
 
+#include "framework/base/text.h"
 #include "train/data/survey.h"
-#include "train/text.h"
 
 namespace tapeline {
 namespace {

@@ -1,8 +1,8 @@
 #include "train/data/data_spec.h"
 
-#include "framework/check.h"
+#include "framework/base/check.h"
+#include "framework/base/text.h"
 #include "train/images/formats.h"
-#include "train/text.h"
 
 namespace tapeline {
 namespace {

@@ -1,5 +1,5 @@
 #include "train/data/data_spec.h"
-#include "train/json.h"
+#include "train/run/json.h"
 
 namespace tapeline {
 namespace {

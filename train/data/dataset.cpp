@@ -5,11 +5,11 @@
 #include <cmath>
 #include <mutex>
 
-#include "framework/check.h"
-#include "framework/layout.h"
+#include "framework/base/check.h"
+#include "framework/base/layout.h"
+#include "framework/base/text.h"
 #include "train/data/augment.h"
 #include "train/data/survey.h"
-#include "train/text.h"
 
 namespace tapeline {
 namespace {

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 
 namespace tapeline {
 

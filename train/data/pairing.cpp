@@ -4,8 +4,8 @@
 
 #include <unordered_set>
 
-#include "framework/check.h"
-#include "train/text.h"
+#include "framework/base/check.h"
+#include "framework/base/text.h"
 
 namespace tapeline {
 namespace {

@@ -1,6 +1,6 @@
 #include "train/data/sampler.h"
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "train/data/augment.h"
 
 namespace tapeline {

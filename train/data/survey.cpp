@@ -7,8 +7,8 @@
 #include <future>
 #include <sstream>
 
-#include "framework/check.h"
-#include "train/text.h"
+#include "framework/base/check.h"
+#include "framework/base/text.h"
 
 namespace tapeline {
 namespace {

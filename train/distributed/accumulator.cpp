@@ -4,7 +4,7 @@
 
 #include <numeric>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 
 namespace tapeline {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "train/distributed/transport.h"
 
 namespace tapeline {

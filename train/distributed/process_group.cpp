@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 
 namespace tapeline {
 namespace {

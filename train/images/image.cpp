@@ -1,10 +1,10 @@
 #include <cmath>
 #include <fstream>
 
-#include "framework/check.h"
-#include "framework/files.h"
+#include "framework/base/check.h"
+#include "framework/base/files.h"
+#include "framework/base/text.h"
 #include "train/images/formats.h"
-#include "train/text.h"
 
 namespace tapeline {
 namespace {

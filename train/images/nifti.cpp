@@ -8,8 +8,8 @@
 #include <cstring>
 #include <mutex>
 
-#include "framework/check.h"
-#include "framework/files.h"
+#include "framework/base/check.h"
+#include "framework/base/files.h"
 #include "train/images/formats.h"
 
 namespace tapeline::images {

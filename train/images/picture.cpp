@@ -5,7 +5,7 @@
 
 #include <climits>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "train/images/formats.h"
 
 namespace tapeline::images {

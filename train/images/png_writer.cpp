@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "train/images/formats.h"
 
 namespace tapeline {

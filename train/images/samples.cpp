@@ -2,9 +2,9 @@
 #include <cstring>
 #include <limits>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
+#include "framework/base/text.h"
 #include "train/images/formats.h"
-#include "train/text.h"
 
 namespace tapeline::images {
 namespace {

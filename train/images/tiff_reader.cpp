@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <mutex>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "train/images/tiff.h"
 
 namespace tapeline::images {

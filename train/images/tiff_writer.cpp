@@ -2,7 +2,7 @@
 
 #include <cerrno>
 
-#include "framework/files.h"
+#include "framework/base/files.h"
 #include "train/images/tiff.h"
 
 namespace tapeline::images {

@@ -7,8 +7,8 @@
 
 #include <cmath>
 
-#include "framework/check.h"
-#include "train/engine_settings.h"
+#include "framework/base/check.h"
+#include "train/config/engine_settings.h"
 #include "train/inference/tiling.h"
 
 namespace tapeline {

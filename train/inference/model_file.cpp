@@ -3,9 +3,9 @@
 #include <tapeline/op.h>
 #include <tapeline/random.h>
 
-#include "framework/check.h"
-#include "train/json.h"
-#include "train/text.h"
+#include "framework/base/check.h"
+#include "framework/base/text.h"
+#include "train/run/json.h"
 
 namespace tapeline {
 namespace {

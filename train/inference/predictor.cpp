@@ -3,9 +3,9 @@
 #include <deque>
 #include <future>
 
-#include "framework/check.h"
-#include "framework/files.h"
-#include "train/engine_settings.h"
+#include "framework/base/check.h"
+#include "framework/base/files.h"
+#include "train/config/engine_settings.h"
 #include "train/inference/model_file.h"
 #include "train/inference/scoring.h"
 #include "train/run/folder.h"

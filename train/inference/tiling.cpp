@@ -1,6 +1,6 @@
 #include "train/inference/tiling.h"
 
-#include "framework/layout.h"
+#include "framework/base/layout.h"
 
 namespace tapeline {
 namespace {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "train/loop/learner.h"
 #include "train/run/folder.h"
 

@@ -7,10 +7,10 @@
 
 #include <random>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
+#include "framework/base/text.h"
 #include "train/distributed/process_group.h"
-#include "train/file_digest.h"
-#include "train/text.h"
+#include "train/run/file_digest.h"
 
 namespace tapeline {
 namespace {

@@ -3,8 +3,8 @@
 #include <tapeline/losses.h>
 #include <tapeline/optimizer.h>
 
+#include "train/config/engine_settings.h"
 #include "train/data/dataset.h"
-#include "train/engine_settings.h"
 #include "train/inference/model_file.h"
 #include "train/run/record.h"
 

@@ -5,9 +5,9 @@
 
 #include <ctime>
 
-#include "framework/backend.h"
-#include "framework/check.h"
-#include "framework/files.h"
+#include "framework/base/check.h"
+#include "framework/base/files.h"
+#include "framework/planner/backend.h"
 #include "train/loop/validation.h"
 
 namespace tapeline {

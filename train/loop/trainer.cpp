@@ -1,6 +1,6 @@
 #include <tapeline/trainer.h>
 
-#include "framework/check.h"
+#include "framework/base/check.h"
 #include "train/loop/run_writer.h"
 #include "train/loop/stop_signals.h"
 

@@ -6,8 +6,8 @@
 
 #include <cerrno>
 
-#include "framework/check.h"
-#include "framework/files.h"
+#include "framework/base/check.h"
+#include "framework/base/files.h"
 
 namespace tapeline {
 namespace {

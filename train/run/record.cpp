@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "train/json.h"
-#include "train/text.h"
+#include "framework/base/text.h"
+#include "train/run/json.h"
 
 namespace tapeline {
 namespace {

@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// What autocast does to an op's floating-point inputs. It never touches float64.
@@ -59,3 +61,5 @@ std::optional<DType> autocast_dtype(std::string_view device_type);
 CastPolicy cast_policy(std::string_view op, std::string_view device_type);
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

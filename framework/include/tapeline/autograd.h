@@ -1,5 +1,7 @@
 #pragma once
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// Whether ops on this thread are recorded on the tape.
@@ -18,3 +20,5 @@ class NoGradScope {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -4,6 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 struct Device {
@@ -31,3 +33,5 @@ std::vector<DeviceStatus> device_statuses();
 void require_device(const Device& device);
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -4,6 +4,8 @@
 #include <string>
 #include <type_traits>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// In order of promotion.
@@ -38,3 +40,5 @@ constexpr DType dtype_of() {
 }
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// Base of everything that tapeline throws. Thrown itself for a call that cannot work, such as mismatched shapes.
@@ -23,3 +25,5 @@ class SystemError : public Error {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 /// Ops add nodes to a pending graph, which runs when a value is read. A result that no Tensor refers to by then is
 /// fused away or lives in a shared arena, so drop the tensors that you will not read. Settings are for the whole
 /// process.
@@ -93,3 +95,5 @@ class Trace {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

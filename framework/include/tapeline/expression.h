@@ -2,6 +2,8 @@
 
 #include <memory>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 struct ExprNode;
@@ -48,3 +50,5 @@ Expr cos(const Expr& x);
 Expr pow(const Expr& base, const Expr& exponent);
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

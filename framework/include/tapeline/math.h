@@ -1,5 +1,7 @@
 #pragma once
 
+#pragma GCC visibility push(default)
+
 /// Elementary functions that give the same bits on every machine, which the C library's do not.
 namespace tapeline::math {
 
@@ -14,3 +16,5 @@ double sin(double x);
 double cos(double x);
 
 }  // namespace tapeline::math
+
+#pragma GCC visibility pop

@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 using Exprs = std::vector<Expr>;
@@ -112,3 +114,5 @@ bool has_op(std::string_view name);
 std::vector<const Op*> registered_ops();
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

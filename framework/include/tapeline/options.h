@@ -7,6 +7,8 @@
 #include <variant>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// Named settings of an op, activation, loss, model or optimizer: what YAML gives as `{type: name, option: value}`.
@@ -48,3 +50,5 @@ class Options {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// Counter-based random numbers (Philox 4x32-10). The three arguments fix the whole stream, on every machine.
@@ -44,3 +46,5 @@ class RandomScope {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

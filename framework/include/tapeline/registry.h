@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// Things that a config can name. Add to it at start-up or from a plugin's entry point, before other threads read it.
@@ -39,3 +41,5 @@ class Registry {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

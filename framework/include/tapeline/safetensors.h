@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 using NamedTensors = std::vector<std::pair<std::string, Tensor>>;
@@ -32,3 +34,5 @@ TensorFile load_safetensors(const std::filesystem::path& path);
 inline constexpr const char* kChecksumKey = "tapeline.checksum";
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// A short list of integers that never allocates: sizes, strides or axes.
@@ -52,3 +54,5 @@ class Shape {
 std::string to_string(const Shape& shape);
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -9,6 +9,8 @@
 #include <span>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 enum class MemoryFormat { Contiguous, ChannelsLast };
@@ -116,3 +118,5 @@ struct Operand {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

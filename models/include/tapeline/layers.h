@@ -3,6 +3,8 @@
 #include <tapeline/module.h>
 #include <tapeline/ops.h>
 
+#pragma GCC visibility push(default)
+
 /// Layers have PyTorch's parameter names, shapes and initial distributions.
 namespace tapeline {
 
@@ -110,3 +112,5 @@ class DeferredStatistics {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -6,6 +6,8 @@
 
 #include <functional>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// What the trainer trains: it maps [N, in_channels, ...] to [N, out_channels, ...] of the same size.
@@ -30,3 +32,5 @@ using ModelFactory = std::function<std::unique_ptr<Model>(const Options&)>;
 Registry<ModelFactory>& models();
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

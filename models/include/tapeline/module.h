@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// A tree of named parameters and buffers, as in PyTorch. Parameters are drawn from current_random_stream().
@@ -58,3 +60,5 @@ class Module {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -2,6 +2,8 @@
 
 #include <tapeline/model.h>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// The keys of a config's `model` section, with their meanings.
@@ -42,3 +44,5 @@ class UNet : public Model {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -4,6 +4,8 @@
 
 #include <Eigen/Core>
 
+#pragma GCC visibility push(default)
+
 /// Eigen views of a CPU kernel's tensors. Only this header needs Eigen: link `Eigen3::Eigen` where you include it.
 /// Eigen's products and sums choose their order by cache size and instruction set, so an op that uses them gives the
 /// same bits only on the same kind of machine.
@@ -32,3 +34,5 @@ MatrixView<T> as_matrix(const TensorData& tensor, int row_dims = 1) {
 }
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -6,6 +6,8 @@
 
 #include <functional>
 
+#pragma GCC visibility push(default)
+
 /// Each loss is the mean over what is scored, and 0 where nothing is.
 namespace tapeline {
 
@@ -44,3 +46,5 @@ using LossFactory = std::function<Loss(const Options&)>;
 Registry<LossFactory>& losses();
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 /// Checks for an op, yours or a built-in one. They need no test framework: each gives its failures as lines of text,
 /// and none if all is well.
 namespace tapeline {
@@ -72,3 +74,5 @@ std::vector<std::string> check_op(const OpCase& op, const Device& device = {});
 std::vector<Tensor> run_sample(const OpCase& op, const Sample& sample, DType dtype, const Device& device = {});
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 /// Names, arguments and values follow PyTorch.
 namespace tapeline {
 
@@ -157,3 +159,5 @@ class Fingerprint {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -2,6 +2,8 @@
 
 #include <tapeline/safetensors.h>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// An exponential moving average of tensors, which starts at their values.
@@ -22,3 +24,5 @@ class Ema {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -2,6 +2,8 @@
 
 #include <tapeline/optimizer.h>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 struct GradScalerOptions {
@@ -48,3 +50,5 @@ class GradScaler {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -9,6 +9,8 @@
 #include <memory>
 #include <optional>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// What one pass over the gradients found. Each is a tensor of one element, so that nothing waits for its value.
@@ -129,3 +131,5 @@ using OptimizerFactory = std::function<std::unique_ptr<Optimizer>(std::vector<Te
 Registry<OptimizerFactory>& optimizers();
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

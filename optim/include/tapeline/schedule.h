@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// A linear warm-up, then a decay from `lr` that would reach `min_lr` one step after the last.
@@ -21,3 +23,5 @@ struct Schedule {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

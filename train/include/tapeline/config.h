@@ -11,6 +11,8 @@
 #include <variant>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 /// The settings of a training run, named as in docs/config.md. An empty optional, path or shape is `auto` or `null`.
 namespace tapeline {
 
@@ -194,3 +196,5 @@ Options model_options(const ModelConfig& model);
 std::string config_reference();
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 enum class ImageFormat { Png, Jpeg, Bmp, Tiff, Nifti };
@@ -67,3 +69,5 @@ std::string image_stem(const std::filesystem::path& file);
 std::vector<std::filesystem::path> list_images(const std::filesystem::path& folder);
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -2,6 +2,8 @@
 
 #include <tapeline/scores.h>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// One line of a run's metrics.jsonl.
@@ -39,3 +41,5 @@ inline Monitor& Monitor::silent() {
 }
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -3,6 +3,8 @@
 #include <filesystem>
 #include <string>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// Raised by every change to the public headers that a compiled plugin would not survive.
@@ -19,6 +21,8 @@ struct PluginEntry {
 std::string load_plugin(const std::filesystem::path& library);
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop
 
 /// Starts the body of a plugin's entry point:
 ///

@@ -7,6 +7,8 @@
 
 #include <memory>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 struct PredictOptions {
@@ -61,3 +63,5 @@ class Predictor {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

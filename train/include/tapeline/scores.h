@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 /// Counts of one class's scored pixels.
@@ -53,3 +55,5 @@ struct Evaluation : Scores {
 };
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -3,6 +3,8 @@
 #include <tapeline/config.h>
 #include <tapeline/monitor.h>
 
+#pragma GCC visibility push(default)
+
 namespace tapeline {
 
 struct TrainOptions {
@@ -93,3 +95,5 @@ struct RunDifference {
 RunDifference diff_runs(const std::filesystem::path& first, const std::filesystem::path& second);
 
 }  // namespace tapeline
+
+#pragma GCC visibility pop

@@ -1,0 +1,228 @@
+#include "framework/tensor/record.h"
+
+#include <tapeline/execution.h>
+
+#include "framework/tensor/engine.h"
+#include "framework/tensor/op_scope.h"
+
+namespace tapeline {
+namespace {
+
+std::string_view op_name() { return OpScope::label().name; }
+
+View view_of(Engine& engine, const Tensor& tensor, const Layout& layout) {
+  TAPELINE_CHECK(&engine_of(tensor) == &engine, "{}: its tensors are on two devices, {} and {}", op_name(),
+                 to_string(engine.device()), to_string(tensor.device()));
+  return engine.view(TensorState::of(tensor).storage->buffer, layout);
+}
+
+Engine& first_engine(const std::vector<Operand>& inputs) {
+  const auto tensor = std::ranges::find(inputs, false, &Operand::is_number);
+  TAPELINE_CHECK(tensor != inputs.end(), "{}: at least one input must be a tensor", op_name());
+  return engine_of(tensor->tensor);
+}
+
+void check_writable(const Tensor& target, const std::vector<Operand>& inputs) {
+  const Layout& layout = layout_of(target);
+  TAPELINE_CHECK(!layout.is_broadcast(), "{}: cannot write to an expanded tensor, whose elements share memory",
+                 op_name());
+  for (const Operand& input : inputs) {
+    if (input.is_number || !input.tensor.shares_storage(target)) continue;
+    const Layout source = layout_of(input.tensor).expanded(layout.shape);
+    TAPELINE_CHECK(source.collapsed() == layout.collapsed() || !overlap(source, layout),
+                   "{}: the result partly overlaps an input; clone that input first", op_name());
+  }
+}
+
+void add_map(const Tensor& target, const std::vector<Operand>& inputs, const ElementFormula& formula, Write write,
+             bool is_copy) {
+  const Layout& layout = layout_of(target);
+  for (const Operand& input : inputs) {
+    TAPELINE_CHECK(input.is_number || broadcast_shapes(op_name(), input.tensor.shape(), layout.shape) == layout.shape,
+                   "{}: cannot write the shape {} to {}", op_name(), to_string(input.tensor.shape()),
+                   to_string(layout.shape));
+  }
+  if (write == Write::InPlace) {
+    check_writable(target, inputs);
+    ++TensorState::of(target).storage->version;
+  }
+  if (target.numel() == 0) return;
+
+  Engine& engine = engine_of(target);
+  const auto lock = engine.lock();
+  Node node{
+      .label = OpScope::label(), .wide = is_wide(layout.dtype), .fresh = write == Write::Fresh, .is_copy = is_copy};
+  Term& term = node.inputs.emplace_back(Term{layout.shape, layout.dtype});
+  term.loads.reserve(inputs.size());
+  Exprs arguments;
+  arguments.reserve(inputs.size());
+  for (const Operand& input : inputs) {
+    if (input.is_number) {
+      arguments.push_back(engine.parameter(input.number));
+      continue;
+    }
+    arguments.push_back(ExprNode::source(Primitive::Load, static_cast<int>(term.loads.size())));
+    term.loads.push_back(view_of(engine, input.tensor, layout_of(input.tensor).expanded(layout.shape)));
+    node.wide = node.wide || is_wide(input.tensor.dtype());
+  }
+  term.result = term.formula.add(formula(arguments));
+  std::vector<View> used;
+  for (const int load : term.formula.prune({&term.result})) used.push_back(term.loads[load]);
+  term.loads = std::move(used);
+  node.outputs.push_back(view_of(engine, target, layout));
+  engine.add(std::move(node));
+}
+
+/// Reduces the dimensions at positions `first` to `last` of the memory order.
+Tensor reduce_run(const Tensor& x, Shape order, int first, int last, Primitive fold, DType dtype) {
+  Shape shape = x.shape();
+  ReductionShape geometry;
+  for (int i = 0; i < order.size(); ++i) {
+    (i < first ? geometry.outer : i <= last ? geometry.length : geometry.inner) *= shape[order[i]];
+    if (i >= first && i <= last) shape[order[i]] = 1;
+  }
+  Tensor result = allocate_tensor(Layout::dense(shape, dtype, order), engine_of(x));
+  if (result.numel() == 0) return result;
+  const Layout target = layout_of(result).permuted(order);
+  // Many short reductions, as over the channels of each pixel, run side by side instead of one after another.
+  if (geometry.length * geometry.inner < 64) {
+    std::rotate(order.begin(), order.begin() + first, order.begin() + last + 1);
+    geometry = {1, geometry.length, geometry.outer * geometry.inner};
+  }
+
+  Engine& engine = engine_of(x);
+  const auto lock = engine.lock();
+  Node node{.kind = Node::Kind::Reduce,
+            .label = OpScope::label(),
+            .wide = is_wide(x.dtype()) || is_wide(dtype),
+            .fold = fold,
+            .reduction = geometry};
+  node.inputs.push_back(Term::loading(view_of(engine, x, layout_of(x).permuted(order))));
+  node.outputs.push_back(view_of(engine, result, target));
+  engine.add(std::move(node));
+  return result;
+}
+
+}  // namespace
+
+Layout broadcast_layout(const std::vector<Operand>& inputs, DType dtype) {
+  Shape shape;
+  for (const Operand& input : inputs) {
+    if (!input.is_number) shape = broadcast_shapes(op_name(), shape, input.tensor.shape());
+  }
+  std::optional<Layout> fullest;
+  for (const Operand& input : inputs) {
+    if (input.is_number) continue;
+    const Layout layout = layout_of(input.tensor).expanded(shape);
+    if (!fullest || layout.distinct_count() > fullest->distinct_count()) fullest = layout;
+  }
+  return Layout::dense(shape, dtype, fullest ? fullest->memory_order() : Shape());
+}
+
+Tensor map(const std::vector<Operand>& inputs, DType dtype, const ElementFormula& formula) {
+  Tensor result = allocate_tensor(broadcast_layout(inputs, dtype), first_engine(inputs));
+  add_map(result, inputs, formula, Write::Fresh, false);
+  return result;
+}
+
+void map_into(const Tensor& target, const std::vector<Operand>& inputs, const ElementFormula& formula, Write write) {
+  add_map(target, inputs, formula, write, false);
+}
+
+void copy_into(const Tensor& target, const Operand& source, Write write) {
+  add_map(
+      target, {source}, [](const Exprs& x) { return x[0]; }, write, !source.is_number);
+}
+
+Tensor copy_as(const Tensor& source, const Layout& layout) {
+  Tensor result = allocate_tensor(layout, engine_of(source));
+  copy_into(result, source, Write::Fresh);
+  return result;
+}
+
+Tensor reduce(const Tensor& x, const Shape& dims, Primitive fold, DType dtype) {
+  const Shape order = layout_of(x).memory_order();
+  const auto is_reduced = [&](int i) { return std::ranges::count(dims, order[i]) > 0; };
+  // Neighbours in memory are reduced together, and the longest run of them first.
+  int runs = 0;
+  int64_t longest = 0;
+  std::pair<int, int> chosen;
+  for (int first = 0; first < order.size(); ++first) {
+    int64_t length = 1;
+    int end = first;
+    for (; end < order.size() && (is_reduced(end) || x.size(order[end]) == 1); ++end) length *= x.size(order[end]);
+    if (length == 0) {
+      TAPELINE_CHECK(fold == Primitive::Add, "{}: cannot reduce the empty shape {}", op_name(), to_string(x.shape()));
+      Shape shape = x.shape();
+      for (const int64_t dim : dims) shape[dim] = 1;
+      return zeros(shape, dtype, x.device());
+    }
+    runs += length > 1 ? 1 : 0;
+    if (length > longest) {
+      longest = length;
+      chosen = {first, end - 1};
+    }
+    first = end;
+  }
+  if (runs == 0) return copy_as(x, Layout::dense(x.shape(), dtype, order));
+  const DType partial = is_wide(dtype) || is_wide(x.dtype()) ? DType::Float64 : DType::Float32;
+  const Tensor reduced = reduce_run(x, order, chosen.first, chosen.second, fold, runs == 1 ? dtype : partial);
+  return runs == 1 ? reduced : reduce(reduced, dims, fold, dtype);
+}
+
+Tensor sum_to(const Tensor& x, const Shape& shape, DType dtype) {
+  if (x.shape() == shape) return x.to(dtype);
+  TAPELINE_CHECK(broadcast_shapes(op_name(), shape, x.shape()) == x.shape(),
+                 "{}: a gradient of shape {} does not fit an input of shape {}", op_name(), to_string(x.shape()),
+                 to_string(shape));
+  const int added = x.dim() - shape.size();
+  Shape dims;
+  for (int dim = 0; dim < x.dim(); ++dim) {
+    if (dim < added || shape[dim - added] != x.size(dim)) dims.push_back(dim);
+  }
+  return reduce(x, dims, Primitive::Add, dtype).reshape(shape);
+}
+
+std::vector<Tensor> launch(const Op& op, const std::vector<Tensor>& inputs, const Options& options) {
+  const OpDefinition& definition = op.definition();
+  TAPELINE_CHECK(!inputs.empty(), "{}: it needs at least one input", op.name());
+  Engine& engine = engine_of(inputs[0]);
+  Node node{.kind = Node::Kind::Kernel,
+            .label = OpScope::label(),
+            .op = &op,
+            .options = options,
+            .streams = engine.backend().streams(op)};
+  if (!node.streams && !definition.kernels.contains(engine.device().type)) {
+    fail<InputError>("the op '{}' has no kernel for the device type '{}'", op.name(), engine.device().type);
+  }
+  if (deterministic() && !definition.deterministic) {
+    fail<InputError>("the op '{}' does not declare itself deterministic; `deterministic: false` allows it", op.name());
+  }
+
+  std::vector<TensorSpec> specs;
+  std::vector<Tensor> sources;
+  for (const Tensor& input : inputs) {
+    specs.push_back({input.shape(), input.dtype()});
+    sources.push_back(node.streams ? input : input.detach().contiguous());
+    node.wide = node.wide || input.dtype() == DType::Float64;
+  }
+  std::vector<Tensor> outputs;
+  for (const TensorSpec& spec : definition.shape_rule(specs, options)) {
+    outputs.push_back(allocate_tensor(Layout::dense(spec.shape, spec.dtype), engine));
+  }
+  TAPELINE_CHECK(!outputs.empty(), "{}: its shape rule gave no output", op.name());
+  const auto is_empty = [](const Tensor& tensor) { return tensor.numel() == 0; };
+  // The built-in kernels give sums, and a sum of nothing is zero.
+  if (std::ranges::all_of(outputs, is_empty) || (node.streams && std::ranges::any_of(inputs, is_empty))) {
+    for (const Tensor& output : outputs) copy_into(output, 0, Write::Fresh);
+    return outputs;
+  }
+
+  const auto lock = engine.lock();
+  for (const Tensor& source : sources) node.inputs.push_back(Term::loading(view_of(engine, source, layout_of(source))));
+  for (const Tensor& output : outputs) node.outputs.push_back(view_of(engine, output, layout_of(output)));
+  engine.add(std::move(node));
+  return outputs;
+}
+
+}  // namespace tapeline

@@ -1,0 +1,190 @@
+#include "framework/tensor/tape.h"
+
+#include <atomic>
+#include <map>
+#include <unordered_map>
+#include <utility>
+
+#include "framework/tensor/op_scope.h"
+#include "framework/tensor/record.h"
+
+namespace tapeline {
+
+struct TapeEntry {
+  /// Where one input's gradient goes: to an earlier entry, to a leaf, or nowhere.
+  struct Edge {
+    std::shared_ptr<TapeEntry> entry;
+    Tensor leaf;
+    Shape shape;
+    DType dtype = DType::Float32;
+  };
+
+  TapeEntry() = default;
+  TapeEntry(const TapeEntry&) = delete;
+  TapeEntry& operator=(const TapeEntry&) = delete;
+
+  // A long chain is taken apart in a loop, because nested destructors would overflow the stack.
+  ~TapeEntry() {
+    while (!edges.empty()) {
+      const std::shared_ptr<TapeEntry> earlier = std::move(edges.back().entry);
+      edges.pop_back();
+      if (earlier.use_count() != 1) continue;
+      std::ranges::move(earlier->edges, std::back_inserter(edges));
+      earlier->edges.clear();
+    }
+  }
+
+  std::string_view name;
+  /// Later entries have higher ones.
+  uint64_t position = 0;
+  std::vector<Edge> edges;
+  std::vector<Tensor> saved;
+  std::vector<uint64_t> saved_versions;
+  /// Empty once backward has passed.
+  GradientRule rule;
+};
+
+namespace {
+
+thread_local bool taping = true;
+std::atomic<uint64_t> entry_count = 0;
+
+uint64_t version_of(const Tensor& tensor) { return tensor.defined() ? TensorState::of(tensor).storage->version : 0; }
+
+TapeEntry::Edge edge_to(const Tensor& input) {
+  if (!input.defined() || !input.requires_grad()) return {};
+  const auto& origin = TensorState::of(input).origin;
+  return {origin, origin ? Tensor() : input, input.shape(), input.dtype()};
+}
+
+Expr sum_of_two(const Exprs& x) { return x[0] + x[1]; }
+
+/// One walk back along the tape.
+class Backward {
+ public:
+  void send(const TapeEntry::Edge& edge, const Tensor& gradient) {
+    const OpScope scope("accumulate_gradient");
+    Tensor& total = edge.entry ? waiting_.try_emplace(edge.entry->position, edge.entry, Tensor()).first->second.second
+                               : leaf_total(edge.leaf);
+    total = total.defined() ? map({total, gradient}, edge.dtype, sum_of_two) : gradient;
+  }
+
+  void run() {
+    while (!waiting_.empty()) {
+      const auto next = waiting_.extract(waiting_.begin());
+      pass(*next.mapped().first, next.mapped().second);
+    }
+    // Leaves come last, so that an error on the way leaves their gradients as they were.
+    for (const auto& [leaf, gradient] : leaves_) {
+      const OpScope scope("accumulate_gradient");
+      Tensor& total = TensorState::of(leaf).grad;
+      if (total.defined()) {
+        map_into(total, {total, gradient}, sum_of_two, Write::InPlace);
+      } else {
+        total = copy_as(gradient, Layout::dense(leaf.shape(), leaf.dtype(), layout_of(leaf).memory_order()));
+      }
+    }
+  }
+
+ private:
+  Tensor& leaf_total(const Tensor& leaf) {
+    const auto [found, is_new] = leaf_index_.try_emplace(&TensorState::of(leaf), leaves_.size());
+    if (is_new) leaves_.emplace_back(leaf, Tensor());
+    return leaves_[found->second].second;
+  }
+
+  void pass(TapeEntry& entry, const Tensor& gradient) {
+    TAPELINE_CHECK(entry.rule, "backward: the tape through '{}' was freed by an earlier backward", entry.name);
+    for (size_t i = 0; i < entry.saved.size(); ++i) {
+      TAPELINE_CHECK(version_of(entry.saved[i]) == entry.saved_versions[i],
+                     "backward: a tensor of shape {} that '{}' saved was overwritten since",
+                     to_string(entry.saved[i].shape()), entry.name);
+    }
+    std::vector<bool> needed;
+    for (const TapeEntry::Edge& edge : entry.edges) needed.push_back(edge.entry || edge.leaf.defined());
+
+    std::optional<OpScope> scope(std::in_place, entry.name, true);
+    std::vector<Tensor> gradients = std::exchange(entry.rule, {})(gradient, std::exchange(entry.saved, {}), needed);
+    for (size_t i = 0; i < needed.size(); ++i) {
+      if (!needed[i]) continue;
+      if (i >= gradients.size() || !gradients[i].defined()) {
+        fail<InputError>("the op '{}' has no gradient for its input {}", entry.name, i);
+      }
+      gradients[i] = sum_to(gradients[i].detach(), entry.edges[i].shape, entry.edges[i].dtype);
+    }
+    scope.reset();
+    for (size_t i = 0; i < needed.size(); ++i) {
+      if (needed[i]) send(entry.edges[i], gradients[i]);
+    }
+  }
+
+  std::map<uint64_t, std::pair<std::shared_ptr<TapeEntry>, Tensor>, std::greater<>> waiting_;
+  std::vector<std::pair<Tensor, Tensor>> leaves_;
+  std::unordered_map<const TensorState*, size_t> leaf_index_;
+};
+
+}  // namespace
+
+bool grad_enabled() { return taping; }
+
+NoGradScope::NoGradScope() : outer_(std::exchange(taping, false)) {}
+
+NoGradScope::~NoGradScope() { taping = outer_; }
+
+bool needs_tape(const std::vector<Tensor>& inputs) {
+  return taping &&
+         std::ranges::any_of(inputs, [](const Tensor& input) { return input.defined() && input.requires_grad(); });
+}
+
+void record_gradient(const Tensor& result, const std::vector<Tensor>& inputs, const std::vector<Tensor>& saved,
+                     GradientRule rule) {
+  if (!needs_tape(inputs) || !is_floating(result.dtype())) return;
+  auto entry = std::make_shared<TapeEntry>();
+  entry->name = OpScope::label().name;
+  entry->position = ++entry_count;
+  entry->rule = std::move(rule);
+  for (const Tensor& input : inputs) entry->edges.push_back(edge_to(input));
+  for (const Tensor& tensor : saved) {
+    entry->saved.push_back(tensor.defined() ? tensor.detach() : tensor);
+    entry->saved_versions.push_back(version_of(tensor));
+  }
+  TensorState& state = TensorState::of(result);
+  state.requires_grad = true;
+  state.origin = std::move(entry);
+}
+
+std::vector<Tensor> pass_gradient(const Tensor& gradient, const std::vector<Tensor>& /*saved*/,
+                                  const std::vector<bool>& /*needed*/) {
+  return {gradient};
+}
+
+bool Tensor::requires_grad() const { return TensorState::of(*this).requires_grad; }
+
+const Tensor& Tensor::set_requires_grad(bool required) const {
+  TensorState& state = TensorState::of(*this);
+  TAPELINE_CHECK(!state.origin, "set_requires_grad: this tensor is the result of an op; detach it first");
+  TAPELINE_CHECK(!required || is_floating(dtype()), "set_requires_grad: {} has no gradient", to_string(dtype()));
+  state.requires_grad = required;
+  return *this;
+}
+
+Tensor Tensor::grad() const { return TensorState::of(*this).grad; }
+
+void Tensor::set_grad(const Tensor& gradient) const {
+  TAPELINE_CHECK(!gradient.defined() || (gradient.shape() == shape() && gradient.dtype() == dtype()),
+                 "set_grad: {} {} is not the tensor's {} {}", to_string(gradient.dtype()), to_string(gradient.shape()),
+                 to_string(dtype()), to_string(shape()));
+  TensorState::of(*this).grad = gradient.defined() ? gradient.detach() : gradient;
+}
+
+void Tensor::backward(const Tensor& gradient) const {
+  TAPELINE_CHECK(requires_grad(), "backward: this tensor depends on nothing that requires a gradient");
+  TAPELINE_CHECK(gradient.defined() ? gradient.shape() == shape() : numel() == 1,
+                 "backward: a tensor of shape {} needs an upstream gradient of that shape", to_string(shape()));
+  const NoGradScope no_grad;
+  Backward walk;
+  walk.send(edge_to(*this), gradient.defined() ? gradient.detach().to(dtype()) : ones_like(*this));
+  walk.run();
+}
+
+}  // namespace tapeline

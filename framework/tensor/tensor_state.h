@@ -1,0 +1,48 @@
+#pragma once
+
+#include <tapeline/tensor.h>
+
+#include "framework/base/layout.h"
+
+namespace tapeline {
+
+class Engine;
+struct Buffer;
+struct TapeEntry;
+
+/// What views share. The pending graph refers to the buffer alone, so this dies with the last Tensor.
+struct Storage {
+  Storage(Engine& engine, int64_t bytes);
+  ~Storage();
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+
+  std::shared_ptr<Buffer> buffer;
+  /// The number of writes in place.
+  uint64_t version = 0;
+};
+
+struct TensorState {
+  std::shared_ptr<Storage> storage;
+  Layout layout;
+  bool requires_grad = false;
+  /// Null for a leaf.
+  std::shared_ptr<TapeEntry> origin;
+  Tensor grad;
+
+  /// Throws for an undefined tensor.
+  static TensorState& of(const Tensor& tensor);
+  static Tensor make(std::shared_ptr<Storage> storage, const Layout& layout);
+};
+
+inline const Layout& layout_of(const Tensor& tensor) { return TensorState::of(tensor).layout; }
+Engine& engine_of(const Tensor& tensor);
+
+/// New storage for a dense layout. The caller records the nodes that fill it.
+Tensor allocate_tensor(const Layout& layout, Engine& engine);
+/// Another view of the same storage, off the tape.
+Tensor restrided(const Tensor& tensor, const Layout& layout);
+/// Makes `tensor`, and every copy of the handle, show `source`'s storage.
+void rebind(const Tensor& tensor, const Tensor& source);
+
+}  // namespace tapeline

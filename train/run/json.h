@@ -1,0 +1,48 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "framework/base/check.h"
+
+// Slow to compile: include it from few files.
+namespace tapeline {
+
+using Json = nlohmann::ordered_json;
+
+/// Bytes that are not UTF-8, as a file name may hold, are replaced. Numbers that are not finite become null.
+inline std::string to_text(const Json& json, int indent = -1) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+/// Throws InputError for nesting deep enough to overflow the stack, and Json::exception for what is no JSON.
+inline Json parse_json(std::string_view text) {
+  constexpr int kMaxDepth = 32;
+  return Json::parse(text, [](int depth, Json::parse_event_t, Json&) {
+    if (depth > kMaxDepth) fail<InputError>("its JSON is nested too deeply");
+    return true;
+  });
+}
+
+/// Throws InputError unless `format_version` is one that this build reads.
+inline void require_format(const Json& json, int newest) {
+  const int found = json.at("format_version").get<int>();
+  if (found < 1 || found > newest) {
+    fail<InputError>("has format version {}, but this tapeline reads up to {}: use a newer one", found, newest);
+  }
+}
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+// Defined in run/record.cpp.
+struct Scores;
+struct ValidationRecord;
+struct RunProgress;
+void to_json(Json& json, const Scores& scores);
+void to_json(Json& json, const ValidationRecord& record);
+void to_json(Json& json, const RunProgress& progress);
+
+}  // namespace tapeline
