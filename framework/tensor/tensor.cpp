@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "framework/tensor/engine.h"
+#include "framework/tensor/op_scope.h"
 #include "framework/tensor/record.h"
 #include "framework/tensor/tape.h"
 
