@@ -14,6 +14,9 @@ class Console : public Monitor {
   Console(const Console&) = delete;
   Console& operator=(const Console&) = delete;
 
+  /// For a call on a temporary, whose bar is then gone before the result is printed.
+  Monitor& monitor() { return *this; }
+
   void note(const std::string& text) override;
   void warning(const std::string& text) override { note("warning: " + text); }
   void stepped(const StepRecord& record, int64_t total_steps) override;

@@ -14,8 +14,6 @@
 namespace tapeline::cli {
 namespace {
 
-Json as_json(const Shape& shape) { return std::vector(shape.begin(), shape.end()); }
-
 /// The first step of a job, or with `profile` the third, when plans are made and memory is touched.
 struct TracedStep {
   TracedStep(const Job& job, bool profile) {
@@ -37,316 +35,270 @@ struct TracedStep {
   TraceReport report;
 };
 
-class ConfigCommand : public Command {
- protected:
-  void declare(Arguments& arguments) override {
-    arguments.config(config_);
-    arguments.overrides(overrides_);
-    arguments.threads();
-    arguments.json(json_);
+/// An error has a line for each, indented below a heading where they are the data's.
+std::vector<std::string> problems_in(const std::string& message) {
+  std::vector<std::string> problems;
+  std::istringstream lines(message);
+  for (std::string line; std::getline(lines >> std::ws, line);) {
+    if (!line.ends_with(" problems:")) problems.push_back(line);
   }
-  Config load() const { return load_config(config_, overrides_); }
+  return problems;
+}
 
-  bool json_ = false;
+int64_t cache_bytes(const Job& job) {
+  return std::min(job.dataset().summary().bytes, job.config().data.cache_mib << 20);
+}
 
- private:
-  std::string config_;
-  std::vector<std::string> overrides_;
-};
+double share_of(const DataSummary& summary, int64_t pixels) {
+  int64_t total = summary.ignored_pixels;
+  for (const int64_t count : summary.class_pixels) total += count;
+  return static_cast<double>(pixels) / static_cast<double>(std::max<int64_t>(total, 1));
+}
 
-class Check : public ConfigCommand {
-  int run() override {
-    try {
-      Console console;
-      const Job job(load(), console);
-      const TracedStep step(job, false);
-      if (json_) {
-        print_json(as_json(job, step));
-      } else {
-        print(job, step);
-      }
-      return kDone;
-    } catch (const InputError& error) {
-      if (json_) print_json({{"ok", false}, {"problems", problems_in(error.what())}});
-      throw;
-    }
+Json as_json(const Job& job, const TracedStep& step) {
+  const DataSpec& spec = job.dataset().spec();
+  const DataSummary& summary = job.dataset().summary();
+  Json classes = Json::array();
+  for (int64_t label = 0; label < std::ssize(summary.class_pixels); ++label) {
+    classes.push_back(
+        {{"name", spec.classes.name(label)},
+         {"value", std::visit([](const auto& value) { return Json(value); }, spec.classes.classes[label].value)},
+         {"pixels", summary.class_pixels[label]},
+         {"share", share_of(summary, summary.class_pixels[label])}});
   }
+  return {{"ok", true},
+          {"problems", Json::array()},
+          {"warnings", summary.warnings},
+          {"train_images", job.dataset().files(Split::Train).size()},
+          {"val_images", job.dataset().files(Split::Val).size()},
+          {"sizes", {{"smallest", summary.smallest}, {"median", summary.median}, {"largest", summary.largest}}},
+          {"in_channels", spec.in_channels},
+          {"out_channels", spec.out_channels()},
+          {"classes", classes},
+          {"ignored_share", share_of(summary, summary.ignored_pixels)},
+          {"data_digest", summary.digest},
+          {"patch", job.config().data.patch},
+          {"steps", job.config().train.steps},
+          {"parameters", step.parameters},
+          {"memory",
+           {{"arena_bytes", step.report.arena_bytes},
+            {"state_bytes", step.state_bytes},
+            {"cache_bytes", cache_bytes(job)}}}};
+}
 
-  /// An error has a line for each, indented below a heading where they are the data's.
-  static std::vector<std::string> problems_in(const std::string& message) {
-    std::vector<std::string> problems;
-    std::istringstream lines(message);
-    for (std::string line; std::getline(lines >> std::ws, line);) {
-      if (!line.ends_with(" problems:")) problems.push_back(line);
-    }
-    return problems;
-  }
-
-  static int64_t cache_bytes(const Job& job) {
-    return std::min(job.dataset().summary().bytes, job.config().data.cache_mib << 20);
-  }
-
-  static double share_of(const DataSummary& summary, int64_t pixels) {
-    int64_t total = summary.ignored_pixels;
-    for (const int64_t count : summary.class_pixels) total += count;
-    return static_cast<double>(pixels) / static_cast<double>(std::max<int64_t>(total, 1));
-  }
-
-  static Json as_json(const Job& job, const TracedStep& step) {
-    const DataSpec& spec = job.dataset().spec();
-    const DataSummary& summary = job.dataset().summary();
-    Json classes = Json::array();
+void print(const Job& job, const TracedStep& step) {
+  const DataSpec& spec = job.dataset().spec();
+  const DataSummary& summary = job.dataset().summary();
+  const Config& config = job.config();
+  print_table(
+      {{"Images", fmt::format("{} for training, {} for validation", job.dataset().files(Split::Train).size(),
+                              job.dataset().files(Split::Val).size())},
+       {"Sizes", summary.smallest == summary.largest
+                     ? to_string(summary.median)
+                     : fmt::format("{} to {}, median {}", to_string(summary.smallest), to_string(summary.largest),
+                                   to_string(summary.median))},
+       {"Channels", fmt::format("{} in, {} out", spec.in_channels, spec.out_channels())},
+       {"Data digest", summary.digest},
+       {"Training", fmt::format("{} steps of {} patches of {}", config.train.steps, config.train.batch_size,
+                                to_string(config.data.patch))},
+       {"Parameters", std::to_string(step.parameters)},
+       {"Planned memory", fmt::format("{}: {} for a step, {} of weights and optimizer, {} of cached data",
+                                      format_bytes(step.report.arena_bytes + step.state_bytes + cache_bytes(job)),
+                                      format_bytes(step.report.arena_bytes), format_bytes(step.state_bytes),
+                                      format_bytes(cache_bytes(job)))}},
+      "ll");
+  if (spec.task == Task::Segmentation) {
+    const auto percent = [&](int64_t pixels) { return fmt::format("{:.2f}%", 100 * share_of(summary, pixels)); };
+    std::vector<Row> rows = {{}, {"Class", "Name", "Mask value", "Share"}};
     for (int64_t label = 0; label < std::ssize(summary.class_pixels); ++label) {
-      classes.push_back(
-          {{"name", spec.classes.name(label)},
-           {"value", std::visit([](const auto& value) { return Json(value); }, spec.classes.classes[label].value)},
-           {"pixels", summary.class_pixels[label]},
-           {"share", share_of(summary, summary.class_pixels[label])}});
+      rows.push_back({std::to_string(label), spec.classes.name(label), to_string(spec.classes.classes[label].value),
+                      percent(summary.class_pixels[label])});
     }
-    return {{"ok", true},
-            {"problems", Json::array()},
-            {"warnings", summary.warnings},
-            {"train_images", job.dataset().files(Split::Train).size()},
-            {"val_images", job.dataset().files(Split::Val).size()},
-            {"sizes",
-             {{"smallest", cli::as_json(summary.smallest)},
-              {"median", cli::as_json(summary.median)},
-              {"largest", cli::as_json(summary.largest)}}},
-            {"in_channels", spec.in_channels},
-            {"out_channels", spec.out_channels()},
-            {"classes", classes},
-            {"ignored_share", share_of(summary, summary.ignored_pixels)},
-            {"data_digest", summary.digest},
-            {"patch", cli::as_json(job.config().data.patch)},
-            {"steps", job.config().train.steps},
-            {"parameters", step.parameters},
-            {"memory",
-             {{"arena_bytes", step.report.arena_bytes},
-              {"state_bytes", step.state_bytes},
-              {"cache_bytes", cache_bytes(job)}}}};
+    if (spec.classes.ignore)
+      rows.push_back({"-", "ignored", to_string(*spec.classes.ignore), percent(summary.ignored_pixels)});
+    print_table(rows, "llrr");
   }
+  fmt::print("\nNo problems found.\n");
+}
 
-  static void print(const Job& job, const TracedStep& step) {
-    const DataSpec& spec = job.dataset().spec();
-    const DataSummary& summary = job.dataset().summary();
-    const Config& config = job.config();
-    print_table(
-        {{"Images", fmt::format("{} for training, {} for validation", job.dataset().files(Split::Train).size(),
-                                job.dataset().files(Split::Val).size())},
-         {"Sizes", summary.smallest == summary.largest
-                       ? to_string(summary.median)
-                       : fmt::format("{} to {}, median {}", to_string(summary.smallest), to_string(summary.largest),
-                                     to_string(summary.median))},
-         {"Channels", fmt::format("{} in, {} out", spec.in_channels, spec.out_channels())},
-         {"Data digest", summary.digest},
-         {"Training", fmt::format("{} steps of {} patches of {}", config.train.steps, config.train.batch_size,
-                                  to_string(config.data.patch))},
-         {"Parameters", std::to_string(step.parameters)},
-         {"Planned memory", fmt::format("{}: {} for a step, {} of weights and optimizer, {} of cached data",
-                                        format_bytes(step.report.arena_bytes + step.state_bytes + cache_bytes(job)),
-                                        format_bytes(step.report.arena_bytes), format_bytes(step.state_bytes),
-                                        format_bytes(cache_bytes(job)))}},
-        "ll");
-    if (spec.task == Task::Segmentation) {
-      const auto percent = [&](int64_t pixels) { return fmt::format("{:.2f}%", 100 * share_of(summary, pixels)); };
-      std::vector<Row> rows = {{}, {"Class", "Name", "Mask value", "Share"}};
-      for (int64_t label = 0; label < std::ssize(summary.class_pixels); ++label) {
-        rows.push_back({std::to_string(label), spec.classes.name(label), to_string(spec.classes.classes[label].value),
-                        percent(summary.class_pixels[label])});
-      }
-      if (spec.classes.ignore)
-        rows.push_back({"-", "ignored", to_string(*spec.classes.ignore), percent(summary.ignored_pixels)});
-      print_table(rows, "llrr");
+/// As "cast conv[lower] :bfloat16, mul x2 add :float32".
+std::string describe_ops(const std::vector<OpReport>& ops) {
+  std::string text;
+  for (size_t first = 0, end = 0; first < ops.size(); first = end) {
+    const OpReport& op = ops[first];
+    while (end < ops.size() && ops[end].name == op.name && ops[end].dtype == op.dtype) ++end;
+    text += (first == 0 ? "" : " ") + op.name;
+    if (op.cast_policy.value_or(CastPolicy::Fallthrough) != CastPolicy::Fallthrough) {
+      text += "[" + to_string(*op.cast_policy) + "]";
     }
-    fmt::print("\nNo problems found.\n");
+    if (end - first > 1) text += fmt::format(" x{}", end - first);
+    if (end == ops.size() || ops[end].dtype != op.dtype)
+      text += " :" + to_string(op.dtype) + (end < ops.size() ? "," : "");
   }
-};
+  return text;
+}
 
-class Explain : public ConfigCommand {
-  void declare(Arguments& arguments) override {
-    ConfigCommand::declare(arguments);
-    arguments.flag("--profile", profile_, "Run the step, and time each kernel");
+KernelReport total_of(std::span<const KernelReport> kernels) {
+  KernelReport total;
+  for (const KernelReport& kernel : kernels) {
+    total.ops.insert(total.ops.end(), kernel.ops.begin(), kernel.ops.end());
+    total.bytes_read += kernel.bytes_read;
+    total.bytes_written += kernel.bytes_written;
+    total.seconds += kernel.seconds;
   }
+  return total;
+}
 
-  int run() override {
-    Console console;
-    const Job job(load(), console);
-    const TraceReport report = TracedStep(job, profile_).report;
-    if (json_) {
-      print_json(as_json(report));
-    } else {
-      print(report);
-    }
-    return kDone;
+/// Its ops that are not pointwise, as "batch_norm + conv".
+std::string kind_of(const KernelReport& kernel) {
+  std::set<std::string> names;
+  for (const OpReport& op : kernel.ops) {
+    if (!has_op(op.name) || !find_op(op.name).definition().expression) names.insert(op.name);
   }
+  return names.empty() ? "pointwise" : join({names.begin(), names.end()}, " + ");
+}
 
-  Json as_json(const TraceReport& report) const {
-    Json kernels = Json::array();
-    for (const KernelReport& kernel : report.kernels) {
-      Json entry = {{"ops", Json::array()}, {"bytes_read", kernel.bytes_read}, {"bytes_written", kernel.bytes_written}};
-      for (const OpReport& op : kernel.ops) {
-        entry["ops"].push_back({{"name", op.name},
-                                {"dtype", to_string(op.dtype)},
-                                {"shape", cli::as_json(op.shape)},
-                                {"cast_policy", op.cast_policy ? Json(to_string(*op.cast_policy)) : Json()}});
-      }
-      if (profile_) entry["seconds"] = kernel.seconds;
-      kernels.push_back(std::move(entry));
-    }
-    return {{"arena_bytes", report.arena_bytes}, {"kernels", kernels}};
+void print_time_by_kind(const TraceReport& report, double total_seconds) {
+  std::map<std::string, std::pair<double, int>> kinds;
+  for (const KernelReport& kernel : report.kernels) {
+    auto& [seconds, count] = kinds[kind_of(kernel)];
+    seconds += kernel.seconds;
+    ++count;
   }
-
-  /// As "cast conv[lower] :bfloat16, mul x2 add :float32".
-  static std::string describe_ops(const std::vector<OpReport>& ops) {
-    std::string text;
-    for (size_t first = 0, end = 0; first < ops.size(); first = end) {
-      const OpReport& op = ops[first];
-      while (end < ops.size() && ops[end].name == op.name && ops[end].dtype == op.dtype) ++end;
-      text += (first == 0 ? "" : " ") + op.name;
-      if (op.cast_policy.value_or(CastPolicy::Fallthrough) != CastPolicy::Fallthrough) {
-        text += "[" + to_string(*op.cast_policy) + "]";
-      }
-      if (end - first > 1) text += fmt::format(" x{}", end - first);
-      if (end == ops.size() || ops[end].dtype != op.dtype)
-        text += " :" + to_string(op.dtype) + (end < ops.size() ? "," : "");
-    }
-    return text;
+  std::vector<std::pair<std::string, std::pair<double, int>>> sorted(kinds.begin(), kinds.end());
+  std::stable_sort(sorted.begin(), sorted.end(), [](const auto& a, const auto& b) { return a.second > b.second; });
+  std::vector<Row> rows = {{}, {"Time", "Share", "Kernels", "Kinds that take 1% or more"}};
+  for (const auto& [name, cost] : sorted) {
+    if (cost.first < total_seconds / 100) break;
+    rows.push_back({fmt::format("{:.2f} ms", 1e3 * cost.first),
+                    fmt::format("{:.1f}%", 100 * cost.first / total_seconds), std::to_string(cost.second), name});
   }
+  rows.push_back(
+      {fmt::format("{:.2f} ms", 1e3 * total_seconds), "100.0%", std::to_string(report.kernels.size()), "all"});
+  print_table(rows, "rrrl");
+}
 
-  static KernelReport total_of(std::span<const KernelReport> kernels) {
-    KernelReport total;
-    for (const KernelReport& kernel : kernels) {
-      total.ops.insert(total.ops.end(), kernel.ops.begin(), kernel.ops.end());
-      total.bytes_read += kernel.bytes_read;
-      total.bytes_written += kernel.bytes_written;
-      total.seconds += kernel.seconds;
-    }
-    return total;
+/// Neighbours with the same ops, such as an optimizer's for each parameter, share a row.
+void print(const TraceReport& report, bool profiled) {
+  const std::span<const KernelReport> kernels = report.kernels;
+  std::vector<Row> rows = {{"Kernel", profiled ? "Time" : "", "Reads", "Writes", "Result", "Ops[cast policy] :dtype"}};
+  for (size_t first = 0, end = 0; first < kernels.size(); first = end) {
+    const std::string ops = describe_ops(kernels[first].ops);
+    while (end < kernels.size() && describe_ops(kernels[end].ops) == ops) ++end;
+    const KernelReport cost = total_of(kernels.subspan(first, end - first));
+    const bool alone = end == first + 1;
+    rows.push_back({alone ? std::to_string(end) : fmt::format("{}-{}", first + 1, end),
+                    profiled ? fmt::format("{:.3f} ms", 1e3 * cost.seconds) : "", format_bytes(cost.bytes_read),
+                    format_bytes(cost.bytes_written),
+                    alone && !cost.ops.empty() ? to_string(cost.ops.back().shape) : "", ops});
   }
+  print_table(rows, "rrrrll");
+  const KernelReport total = total_of(kernels);
+  fmt::print("\n{} ops in {} kernels read {} and write {}, in an arena of {}.\n", total.ops.size(), kernels.size(),
+             format_bytes(total.bytes_read), format_bytes(total.bytes_written), format_bytes(report.arena_bytes));
+  if (profiled) print_time_by_kind(report, total.seconds);
+}
 
-  /// Neighbours with the same ops, such as an optimizer's for each parameter, share a row.
-  void print(const TraceReport& report) const {
-    const std::span<const KernelReport> kernels = report.kernels;
-    std::vector<Row> rows = {
-        {"Kernel", profile_ ? "Time" : "", "Reads", "Writes", "Result", "Ops[cast policy] :dtype"}};
-    for (size_t first = 0, end = 0; first < kernels.size(); first = end) {
-      const std::string ops = describe_ops(kernels[first].ops);
-      while (end < kernels.size() && describe_ops(kernels[end].ops) == ops) ++end;
-      const KernelReport cost = total_of(kernels.subspan(first, end - first));
-      const bool alone = end == first + 1;
-      rows.push_back({alone ? std::to_string(end) : fmt::format("{}-{}", first + 1, end),
-                      profile_ ? fmt::format("{:.3f} ms", 1e3 * cost.seconds) : "", format_bytes(cost.bytes_read),
-                      format_bytes(cost.bytes_written),
-                      alone && !cost.ops.empty() ? to_string(cost.ops.back().shape) : "", ops});
-    }
-    print_table(rows, "rrrrll");
-    const KernelReport total = total_of(kernels);
-    fmt::print("\n{} ops in {} kernels read {} and write {}, in an arena of {}.\n", total.ops.size(), kernels.size(),
-               format_bytes(total.bytes_read), format_bytes(total.bytes_written), format_bytes(report.arena_bytes));
-    if (profile_) print_time_by_kind(report, total.seconds);
-  }
-
-  /// Its ops that are not pointwise, as "batch_norm + conv".
-  static std::string kind_of(const KernelReport& kernel) {
-    std::set<std::string> names;
+Json as_json(const TraceReport& report, bool profiled) {
+  Json kernels = Json::array();
+  for (const KernelReport& kernel : report.kernels) {
+    Json entry = {{"ops", Json::array()}, {"bytes_read", kernel.bytes_read}, {"bytes_written", kernel.bytes_written}};
     for (const OpReport& op : kernel.ops) {
-      if (!has_op(op.name) || !find_op(op.name).definition().expression) names.insert(op.name);
+      entry["ops"].push_back({{"name", op.name},
+                              {"dtype", to_string(op.dtype)},
+                              {"shape", op.shape},
+                              {"cast_policy", op.cast_policy ? Json(to_string(*op.cast_policy)) : Json()}});
     }
-    return names.empty() ? "pointwise" : join({names.begin(), names.end()}, " + ");
+    if (profiled) entry["seconds"] = kernel.seconds;
+    kernels.push_back(std::move(entry));
   }
+  return {{"arena_bytes", report.arena_bytes}, {"kernels", kernels}};
+}
 
-  static void print_time_by_kind(const TraceReport& report, double total_seconds) {
-    std::map<std::string, std::pair<double, int>> kinds;
-    for (const KernelReport& kernel : report.kernels) {
-      auto& [seconds, count] = kinds[kind_of(kernel)];
-      seconds += kernel.seconds;
-      ++count;
-    }
-    std::vector<std::pair<std::string, std::pair<double, int>>> sorted(kinds.begin(), kinds.end());
-    std::stable_sort(sorted.begin(), sorted.end(), [](const auto& a, const auto& b) { return a.second > b.second; });
-    std::vector<Row> rows = {{}, {"Time", "Share", "Kernels", "Kinds that take 1% or more"}};
-    for (const auto& [name, cost] : sorted) {
-      if (cost.first < total_seconds / 100) break;
-      rows.push_back({fmt::format("{:.2f} ms", 1e3 * cost.first),
-                      fmt::format("{:.1f}%", 100 * cost.first / total_seconds), std::to_string(cost.second), name});
-    }
-    rows.push_back(
-        {fmt::format("{:.2f} ms", 1e3 * total_seconds), "100.0%", std::to_string(report.kernels.size()), "all"});
-    print_table(rows, "rrrl");
-  }
-
-  bool profile_ = false;
-};
-
-class Info : public Command {
-  void declare(Arguments& arguments) override {
-    arguments.plugins(plugins_);
-    arguments.json(json_);
-  }
-
-  template <class Entry>
-  static std::vector<std::string> names_in(const Registry<Entry>& registry) {
-    std::vector<std::string> names;
-    for (const auto& entry : registry.entries()) names.push_back(entry.first);
-    return names;
-  }
-
-  int run() override {
-    for (const std::string& plugin : plugins_) load_plugin(plugin);
-    const bool has_mpi = std::filesystem::exists(mpi_module_path());
-    Json json = {{"version", version()},
-                 {"numerics_version", numerics_version()},
-                 {"plugin_abi_version", kPluginAbiVersion},
-                 {"instruction_set", instruction_set()},
-                 {"instruction_sets", instruction_sets()},
-                 {"threads", thread_count()},
-                 {"mpi", has_mpi},
-                 {"models", names_in(models())},
-                 {"losses", names_in(losses())},
-                 {"optimizers", names_in(optimizers())}};
-    std::vector<Row> facts = {
-        {"Version", version()},
-        {"Numerics version", std::to_string(numerics_version())},
-        {"Plugin ABI version", std::to_string(kPluginAbiVersion)},
-        {"Instruction set", fmt::format("{} (this CPU has {})", instruction_set(), join(instruction_sets(), ", "))},
-        {"Threads", std::to_string(thread_count())},
-        {"MPI", has_mpi ? "yes" : "not in this build"},
-        {"Models", join(names_in(models()), ", ")},
-        {"Losses", join(names_in(losses()), ", ")},
-        {"Optimizers", join(names_in(optimizers()), ", ")}};
-    std::vector<Row> ops = {{}, {"Op"}};
-    const std::vector<DeviceStatus> devices = device_statuses();
-    for (const DeviceStatus& device : devices) {
-      json["devices"].push_back({{"type", device.type}, {"count", device.count}, {"description", device.description}});
-      facts.push_back({"Device " + device.type, fmt::format("{}: {}", device.count, device.description)});
-      ops[1].push_back("Cast policy on " + device.type);
-    }
-    for (const Op* op : registered_ops()) {
-      const bool repeats = op->definition().deterministic || op->definition().expression;
-      Json entry = {{"name", op->name()}, {"deterministic", repeats}};
-      Row& row = ops.emplace_back(Row{op->name() + (repeats ? "" : " (not deterministic)")});
-      for (const DeviceStatus& device : devices) {
-        entry["cast_policy"][device.type] = row.emplace_back(to_string(cast_policy(op->name(), device.type)));
-      }
-      json["ops"].push_back(std::move(entry));
-    }
-    if (json_) {
-      print_json(json);
-    } else {
-      print_table(facts, "ll");
-      print_table(ops, std::string(devices.size() + 1, 'l'));
-    }
-    return kDone;
-  }
-
-  std::vector<std::string> plugins_;
-  bool json_ = false;
-};
+template <class Entry>
+Words names_in(const Registry<Entry>& registry) {
+  Words names;
+  for (const auto& entry : registry.entries()) names.push_back(entry.first);
+  return names;
+}
 
 }  // namespace
 
-std::unique_ptr<Command> make_check() { return std::make_unique<Check>(); }
-std::unique_ptr<Command> make_explain() { return std::make_unique<Explain>(); }
-std::unique_ptr<Command> make_info() { return std::make_unique<Info>(); }
+int check_command(Arguments& arguments) try {
+  std::string config;
+  Words overrides;
+  arguments.add_config(config, overrides);
+  arguments.parse();
+  const Job job(load_config(config, overrides), Console().monitor());
+  const TracedStep step(job, false);
+  if (arguments.json) return print_json(as_json(job, step));
+  print(job, step);
+  return kDone;
+} catch (const InputError& error) {
+  if (arguments.json) print_json({{"ok", false}, {"problems", problems_in(error.what())}});
+  throw;
+}
+
+int explain_command(Arguments& arguments) {
+  std::string config;
+  Words overrides;
+  bool profile = false;
+  arguments.add_config(config, overrides);
+  arguments.flag("--profile", profile, "Run the step, and time each kernel");
+  arguments.parse();
+  const Job job(load_config(config, overrides), Console().monitor());
+  const TraceReport report = TracedStep(job, profile).report;
+  if (arguments.json) return print_json(as_json(report, profile));
+  print(report, profile);
+  return kDone;
+}
+
+int info_command(Arguments& arguments) {
+  Words plugins;
+  arguments.add("--plugin", "LIBRARY", plugins, "A plugin to load; may be repeated");
+  arguments.parse();
+  for (const std::string& plugin : plugins) load_plugin(plugin);
+  const bool has_mpi = std::filesystem::exists(mpi_module_path());
+  Json json = {{"version", version()},
+               {"numerics_version", numerics_version()},
+               {"plugin_abi_version", kPluginAbiVersion},
+               {"instruction_set", instruction_set()},
+               {"instruction_sets", instruction_sets()},
+               {"threads", thread_count()},
+               {"mpi", has_mpi},
+               {"models", names_in(models())},
+               {"losses", names_in(losses())},
+               {"optimizers", names_in(optimizers())}};
+  std::vector<Row> facts = {
+      {"Version", version()},
+      {"Numerics version", std::to_string(numerics_version())},
+      {"Plugin ABI version", std::to_string(kPluginAbiVersion)},
+      {"Instruction set", fmt::format("{} (this CPU has {})", instruction_set(), join(instruction_sets(), ", "))},
+      {"Threads", std::to_string(thread_count())},
+      {"MPI", has_mpi ? "yes" : "not in this build"},
+      {"Models", join(names_in(models()), ", ")},
+      {"Losses", join(names_in(losses()), ", ")},
+      {"Optimizers", join(names_in(optimizers()), ", ")}};
+  std::vector<Row> ops = {{}, {"Op"}};
+  const std::vector<DeviceStatus> devices = device_statuses();
+  for (const DeviceStatus& device : devices) {
+    json["devices"].push_back({{"type", device.type}, {"count", device.count}, {"description", device.description}});
+    facts.push_back({"Device " + device.type, fmt::format("{}: {}", device.count, device.description)});
+    ops[1].push_back("Cast policy on " + device.type);
+  }
+  for (const Op* op : registered_ops()) {
+    const bool repeats = op->definition().deterministic || op->definition().expression;
+    Json entry = {{"name", op->name()}, {"deterministic", repeats}};
+    Row& row = ops.emplace_back(Row{op->name() + (repeats ? "" : " (not deterministic)")});
+    for (const DeviceStatus& device : devices) {
+      entry["cast_policy"][device.type] = row.emplace_back(to_string(cast_policy(op->name(), device.type)));
+    }
+    json["ops"].push_back(std::move(entry));
+  }
+  if (arguments.json) return print_json(json);
+  print_table(facts, "ll");
+  print_table(ops, std::string(devices.size() + 1, 'l'));
+  return kDone;
+}
 
 }  // namespace tapeline::cli

@@ -1,9 +1,13 @@
 #pragma once
 
+#include "train/cli/command.h"
 #include "train/run/json.h"
 
 namespace tapeline::cli {
 
-inline void print_json(const Json& json) { fmt::print("{}\n", to_text(json, 2)); }
+inline int print_json(const Json& json) {
+  fmt::print("{}\n", to_text(json, 2));
+  return kDone;
+}
 
 }  // namespace tapeline::cli

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <thread>
 
+#include "framework/base/check.h"
 #include "train/cli/command.h"
 #include "train/distributed/process_group.h"
 
@@ -16,30 +17,30 @@ namespace {
 struct Entry {
   const char* name;
   const char* summary;
-  std::unique_ptr<Command> (*make)();
+  int (*run)(Arguments&);
 };
 
 constexpr std::array kCommands = {
-    Entry{"train", "Train a model from a YAML config", make_train},
-    Entry{"predict", "Apply a model to images", make_predict},
-    Entry{"eval", "Score a model against targets, per class and per image", make_eval},
-    Entry{"check", "Read a config and all its data, and report what training would see", make_check},
-    Entry{"sample", "Write a small generated data set, with a config that trains on it", make_sample},
-    Entry{"explain", "Show the kernels of one training step", make_explain},
-    Entry{"verify", "Train a run again, and compare its fingerprints", make_verify},
-    Entry{"diff", "Say whether two runs are identical, and if not, why", make_diff},
-    Entry{"info", "Show versions, instruction set, devices and ops", make_info},
-    Entry{"selftest", "Check a device's ops and short trainings against the CPU", make_selftest},
+    Entry{"train", "Train a model from a YAML config", train_command},
+    Entry{"predict", "Apply a model to images", predict_command},
+    Entry{"eval", "Score a model against targets, per class and per image", eval_command},
+    Entry{"check", "Read a config and all its data, and report what training would see", check_command},
+    Entry{"sample", "Write a small generated data set, with a config that trains on it", sample_command},
+    Entry{"explain", "Show the kernels of one training step", explain_command},
+    Entry{"verify", "Train a run again, and compare its fingerprints", verify_command},
+    Entry{"diff", "Say whether two runs are identical, and if not, why", diff_command},
+    Entry{"info", "Show versions, instruction set, devices and ops", info_command},
+    Entry{"selftest", "Check a device's ops and short trainings against the CPU", selftest_command},
 };
 
 constexpr int64_t kMostThreads = 1024;
 
 /// In decimal, where CLI11 would read 010 as 8.
-int64_t parse_count(const std::string& name, const std::string& text, int64_t most) {
-  int64_t value = 0;
+int64_t parse_count(const std::string& name, const std::string& text) {
+  int32_t value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error == std::errc() && end == text.data() + text.size() && value >= 1 && value <= most) return value;
-  throw CLI::ValidationError(name, fmt::format("'{}' is not a whole number from 1 to {}", text, most));
+  if (error == std::errc() && end == text.data() + text.size() && value >= 1) return value;
+  throw CLI::ValidationError(name, fmt::format("'{}' is not a whole number from 1 to {}", text, INT32_MAX));
 }
 
 /// Processes that the launcher did not bind to cores would otherwise each take all of the host's.
@@ -63,26 +64,23 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "tapeline " + version());
   app.require_subcommand(0, 1);
   app.footer("Exit status: 0 done, 1 a difference or a system failure, 2 wrong input, 3 diverged, 128+N signal N.");
-  std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> commands;
-  for (const Entry& entry : kCommands) {
-    commands.emplace_back(app.add_subcommand(entry.name, entry.summary), entry.make());
-    Arguments arguments(*commands.back().first);
-    commands.back().second->declare(arguments);
-  }
+  for (const Entry& entry : kCommands) app.add_subcommand(entry.name, entry.summary);
   share_cores(Launch::from_environment());
+  Words words(std::make_reverse_iterator(argv + argc), std::make_reverse_iterator(argv + 1));
+  const auto* command = std::ranges::find(kCommands, words.empty() ? "" : words.back(), &Entry::name);
   try {
-    app.parse(argc, argv);
+    if (command != kCommands.end()) {
+      Arguments arguments{app.get_subcommand(command->name), words};
+      const int status = command->run(arguments);
+      if (std::fflush(stdout) != 0 && status == kDone) throw SystemError("cannot write to standard output");
+      return status;
+    }
+    app.parse(words);
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ";
-    throw InputError(fmt::format("{}\nSee `tapeline {}--help`.", error.what(), command));
-  }
-  for (const auto& [parser, command] : commands) {
-    if (!parser->parsed()) continue;
-    const int status = command->run();
-    if (std::fflush(stdout) != 0 && status == kDone) throw SystemError("cannot write to standard output");
-    return status;
+    const std::string name = command == kCommands.end() ? "" : command->name + std::string(" ");
+    throw InputError(fmt::format("{}\nSee `tapeline {}--help`.", error.what(), name));
   }
   std::fputs(app.help().c_str(), stderr);
   return kWrongInput;
@@ -90,31 +88,31 @@ int run(int argc, char** argv) {
 
 }  // namespace
 
-void Arguments::add(const std::string& name, const char* placeholder, std::string& value, const char* help, Need need) {
-  app_->add_option(name, value, help)->type_name(placeholder)->required(need == kRequired);
+template <class T>
+void Arguments::add(const std::string& name, const char* placeholder, T& value, const char* help, Need need) {
+  CLI::Option* option = nullptr;
+  if constexpr (std::is_same_v<T, std::optional<int64_t>>) {
+    const auto set = [name, &value](const std::string& text) { value = parse_count(name, text); };
+    option = app->add_option_function<std::string>(name, set, help);
+  } else {
+    option = app->add_option(name, value, help)->allow_extra_args(std::is_same_v<T, Words> && name[0] != '-');
+  }
+  option->type_name(placeholder)->required(need == kRequired);
 }
 
-void Arguments::add(const std::string& name, const char* placeholder, std::vector<std::string>& values,
-                    const char* help, Need need) {
-  app_->add_option(name, values, help)
-      ->type_name(placeholder)
-      ->required(need == kRequired)
-      ->allow_extra_args(name[0] != '-');
-}
+template void Arguments::add(const std::string&, const char*, std::string&, const char*, Need);
+template void Arguments::add(const std::string&, const char*, Words&, const char*, Need);
+template void Arguments::add(const std::string&, const char*, std::optional<int64_t>&, const char*, Need);
 
-void Arguments::add(const std::string& name, const char* placeholder, std::optional<int64_t>& value, const char* help) {
-  const auto set = [name, &value](const std::string& text) { value = parse_count(name, text, INT32_MAX); };
-  app_->add_option_function<std::string>(name, set, help)->type_name(placeholder);
-}
+void Arguments::flag(const std::string& name, bool& value, const char* help) { app->add_flag(name, value, help); }
 
-void Arguments::flag(const std::string& name, bool& value, const char* help) { app_->add_flag(name, value, help); }
-
-void Arguments::threads() {
-  const auto set = [](const std::string& text) {
-    set_thread_count(static_cast<int>(parse_count("--threads", text, kMostThreads)));
-  };
-  app_->add_option_function<std::string>("--threads", set, "Default: the cores that this process may use")
-      ->type_name("N");
+void Arguments::parse() {
+  std::optional<int64_t> threads;
+  add("--threads", "N", threads, "Default: the cores that this process may use");
+  flag("--json", json, "Print the result as JSON");
+  app->get_parent()->parse(reversed_words);
+  if (threads > kMostThreads) fail<InputError>("--threads must be at most {}", kMostThreads);
+  if (threads) set_thread_count(static_cast<int>(*threads));
 }
 
 }  // namespace tapeline::cli

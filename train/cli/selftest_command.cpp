@@ -109,54 +109,43 @@ Failures failures_of(const Check& check, const Device& device) try {
   return {check.name + ": " + error.what()};
 }
 
-class Selftest : public Command {
-  void declare(Arguments& arguments) override {
-    arguments.add("--device", "DEVICE", device_, "cpu, cuda or cuda:N. Default: cpu");
-    arguments.add("--only", "WORDS", only_, "Runs only the checks whose names hold this; may be repeated");
-    arguments.threads();
-    arguments.json(json_);
-  }
-
-  int run() override {
-    const Device device = Device::parse(device_);
-    require_device(device);
-    std::vector<Check> checks = all_checks();
-    std::erase_if(checks, [&](const Check& check) {
-      const auto matches = [&](const std::string& words) { return check.name.find(words) != std::string::npos; };
-      return !only_.empty() && std::ranges::none_of(only_, matches);
-    });
-    if (checks.empty()) fail<InputError>("no check has such a name; they are named like 'op conv' and 'training 2-D'");
-
-    fmt::print(stderr, "Running {} checks on {}\n", checks.size(), to_string(device));
-    if (device != Device{}) {
-      // Planning everything first lets the device compile its kernels together, on all cores.
-      const Trace rehearsal(Trace::Mode::PlanOnly);
-      for (const Check& check : checks) failures_of(check, device);
-    }
-    Failures failures;
-    size_t passed = 0;
-    for (const Check& check : checks) {
-      const Failures own = failures_of(check, device);
-      passed += own.empty() ? 1 : 0;
-      failures.insert(failures.end(), own.begin(), own.end());
-    }
-    if (json_) {
-      print_json(
-          {{"device", to_string(device)}, {"checks", checks.size()}, {"passed", passed}, {"failures", failures}});
-    } else {
-      for (const std::string& failure : failures) fmt::print("{}\n", failure);
-      fmt::print("{} of {} checks passed on {}\n", passed, checks.size(), to_string(device));
-    }
-    return failures.empty() ? kDone : kFailed;
-  }
-
-  std::string device_ = "cpu";
-  std::vector<std::string> only_;
-  bool json_ = false;
-};
-
 }  // namespace
 
-std::unique_ptr<Command> make_selftest() { return std::make_unique<Selftest>(); }
+int selftest_command(Arguments& arguments) {
+  std::string device_name = "cpu";
+  Words only;
+  arguments.add("--device", "DEVICE", device_name, "cpu, cuda or cuda:N. Default: cpu");
+  arguments.add("--only", "WORDS", only, "Runs only the checks whose names hold this; may be repeated");
+  arguments.parse();
+  const Device device = Device::parse(device_name);
+  require_device(device);
+  std::vector<Check> checks = all_checks();
+  std::erase_if(checks, [&](const Check& check) {
+    const auto matches = [&](const std::string& words) { return check.name.find(words) != std::string::npos; };
+    return !only.empty() && std::ranges::none_of(only, matches);
+  });
+  if (checks.empty()) fail<InputError>("no check has such a name; they are named like 'op conv' and 'training 2-D'");
+
+  fmt::print(stderr, "Running {} checks on {}\n", checks.size(), to_string(device));
+  if (device != Device{}) {
+    // Planning everything first lets the device compile its kernels together, on all cores.
+    const Trace rehearsal(Trace::Mode::PlanOnly);
+    for (const Check& check : checks) failures_of(check, device);
+  }
+  Failures failures;
+  size_t passed = 0;
+  for (const Check& check : checks) {
+    const Failures own = failures_of(check, device);
+    passed += own.empty() ? 1 : 0;
+    failures.insert(failures.end(), own.begin(), own.end());
+  }
+  if (arguments.json) {
+    print_json({{"device", to_string(device)}, {"checks", checks.size()}, {"passed", passed}, {"failures", failures}});
+  } else {
+    for (const std::string& failure : failures) fmt::print("{}\n", failure);
+    fmt::print("{} of {} checks passed on {}\n", passed, checks.size(), to_string(device));
+  }
+  return failures.empty() ? kDone : kFailed;
+}
 
 }  // namespace tapeline::cli

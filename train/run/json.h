@@ -5,6 +5,26 @@
 
 #include "framework/base/check.h"
 
+/// An empty optional is null.
+template <class T>
+struct nlohmann::adl_serializer<std::optional<T>> {
+  static void to_json(ordered_json& json, const std::optional<T>& value) {
+    json = value ? ordered_json(*value) : nullptr;
+  }
+  static void from_json(const ordered_json& json, std::optional<T>& value) {
+    value = json.is_null() ? std::nullopt : std::optional(json.get<T>());
+  }
+};
+
+/// NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE for Json, which keeps the members' order.
+#define TAPELINE_JSON(Type, ...)                                                               \
+  [[maybe_unused]] static void to_json(Json& nlohmann_json_j, const Type& nlohmann_json_t) {   \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_TO, __VA_ARGS__))                   \
+  }                                                                                            \
+  [[maybe_unused]] static void from_json(const Json& nlohmann_json_j, Type& nlohmann_json_t) { \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_FROM, __VA_ARGS__))                 \
+  }
+
 // Slow to compile: include it from few files.
 namespace tapeline {
 
@@ -34,7 +54,7 @@ inline void require_format(const Json& json, int newest) {
 
 template <class T>
 Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
+  return value;
 }
 
 // Defined in run/record.cpp.

@@ -11,68 +11,38 @@ namespace {
 constexpr int kFormatVersion = 1;
 constexpr std::array<std::string_view, 4> kStatusNames = {"running", "stopped", "finished", "diverged"};
 
-std::optional<double> optional_number(const Json& json) {
-  return json.is_null() ? std::nullopt : std::optional(json.get<double>());
-}
-
-double number(const Json& json) { return optional_number(json).value_or(NAN); }
-
-ValidationRecord parse_validation(const Json& json) {
-  const Json& scores = json.at("val");
-  ValidationRecord record;
-  record.step = json.at("step").get<int64_t>();
-  record.metric = scores.contains("psnr") ? "psnr" : "dice";
-  record.score = number(scores.at(record.metric));
-  if (record.metric == "psnr") return record;
-  record.iou = optional_number(scores.at("iou"));
-  for (const Json& entry : scores.at("classes")) {
-    record.classes.push_back({entry.at("name").get<std::string>(), optional_number(entry.at("dice")),
-                              optional_number(entry.at("iou")), optional_number(entry.at("pooled_dice")),
-                              entry.at("both_empty").get<int64_t>()});
-  }
-  return record;
-}
-
-RunRecord parse_record(const Json& json) {
-  require_format(json, kFormatVersion);
-  RunRecord record;
-  const auto status = std::find(kStatusNames.begin(), kStatusNames.end(), json.at("status").get<std::string>());
-  json.at("step").get_to(record.step);
-  if (status == kStatusNames.end() || record.step < 0) fail<InputError>("its status or step is damaged");
-  record.status = static_cast<RunStatus>(status - kStatusNames.begin());
-  json.at("fingerprint").get_to(record.fingerprint);
-  if (!json.at("best").is_null()) record.best = parse_validation(json.at("best"));
-  if (!json.at("last").is_null()) record.last = parse_validation(json.at("last"));
-  json.at("validations_since_best").get_to(record.validations_since_best);
-  json.at("data_digest").get_to(record.provenance.data_digest);
-  json.at("starting_weights_digest").get_to(record.provenance.starting_weights_digest);
-  json.at("plugin_digests").get_to(record.provenance.plugin_digests);
-  json.at("version").get_to(record.provenance.version);
-  json.at("numerics_version").get_to(record.provenance.numerics_version);
-  json.at("mixed_numerics").get_to(record.mixed_numerics);
-  for (const Json& entry : json.at("earlier_schedules")) {
-    record.earlier_schedules.push_back({entry.at("last_step").get<int64_t>(), entry.at("total_steps").get<int64_t>()});
-  }
-  record.error = json.value("error", "");
-  return record;
+/// JSON has null for a number that is not finite.
+Json with_nan_for_null(Json json) {
+  for (Json& value : json) value = value.is_null() ? Json(NAN) : value;
+  return json;
 }
 
 }  // namespace
+
+TAPELINE_JSON(ClassScore, name, dice, iou, pooled_dice, both_empty)
+TAPELINE_JSON(EarlierSchedule, last_step, total_steps)
+TAPELINE_JSON(Machine, system, instruction_set, device, threads, processes)
+TAPELINE_JSON(Provenance, data_digest, starting_weights_digest, plugin_digests, version, numerics_version)
+TAPELINE_JSON(RunRecord, validations_since_best, mixed_numerics, earlier_schedules)
+TAPELINE_JSON(StepRecord, step, loss, lr, loss_scale, skipped, fingerprint)
+
+static void from_json(const Json& json, ValidationRecord& record) {
+  const Json& scores = json.at("val");
+  json.at("step").get_to(record.step);
+  record.metric = scores.contains("psnr") ? "psnr" : "dice";
+  with_nan_for_null(scores).at(record.metric).get_to(record.score);
+  if (record.metric == "psnr") return;
+  scores.at("iou").get_to(record.iou);
+  scores.at("classes").get_to(record.classes);
+}
 
 std::string to_string(RunStatus status) { return std::string(kStatusNames[static_cast<int>(status)]); }
 
 void to_json(Json& json, const Scores& scores) {
   json = {{scores.metric, scores.score}};
   if (scores.metric == "psnr") return;
-  json["iou"] = or_null(scores.iou);
-  json["classes"] = Json::array();
-  for (const ClassScore& entry : scores.classes) {
-    json["classes"].push_back({{"name", entry.name},
-                               {"dice", or_null(entry.dice)},
-                               {"iou", or_null(entry.iou)},
-                               {"pooled_dice", or_null(entry.pooled_dice)},
-                               {"both_empty", entry.both_empty}});
-  }
+  json["iou"] = scores.iou;
+  json["classes"] = scores.classes;
 }
 
 void to_json(Json& json, const ValidationRecord& record) {
@@ -83,8 +53,8 @@ void to_json(Json& json, const RunProgress& progress) {
   json = {{"status", to_string(progress.status)},
           {"step", progress.step},
           {"fingerprint", progress.fingerprint},
-          {"best", or_null(progress.best)},
-          {"last", or_null(progress.last)}};
+          {"best", progress.best},
+          {"last", progress.last}};
 }
 
 std::vector<ConfigDifference> input_differences(const Provenance& first, const Provenance& second) {
@@ -115,30 +85,25 @@ std::string to_text(const RunRecord& record, const std::optional<Machine>& machi
   Json json = {{"format_version", kFormatVersion}};
   json.update(Json(static_cast<const RunProgress&>(record)));
   if (!record.error.empty()) json["error"] = record.error;
-  json["validations_since_best"] = record.validations_since_best;
-  json["data_digest"] = record.provenance.data_digest;
-  json["starting_weights_digest"] = record.provenance.starting_weights_digest;
-  json["plugin_digests"] = record.provenance.plugin_digests;
-  json["version"] = record.provenance.version;
-  json["numerics_version"] = record.provenance.numerics_version;
-  json["mixed_numerics"] = record.mixed_numerics;
-  json["earlier_schedules"] = Json::array();
-  for (const EarlierSchedule& schedule : record.earlier_schedules) {
-    json["earlier_schedules"].push_back({{"last_step", schedule.last_step}, {"total_steps", schedule.total_steps}});
-  }
-  if (machine) {
-    json["machine"] = {{"system", machine->system},
-                       {"instruction_set", machine->instruction_set},
-                       {"device", machine->device},
-                       {"threads", machine->threads},
-                       {"processes", machine->processes}};
-  }
+  json.update(Json(record));
+  json.update(Json(record.provenance));
+  if (machine) json["machine"] = *machine;
   return to_text(json, 2) + "\n";
 }
 
 RunRecord parse_record(std::string_view text, const std::filesystem::path& file) {
   try {
-    return parse_record(parse_json(text));
+    const Json json = parse_json(text);
+    require_format(json, kFormatVersion);
+    auto record = json.get<RunRecord>();
+    const auto* status = std::ranges::find(kStatusNames, json.at("status").get<std::string>());
+    static_cast<RunProgress&>(record) = {static_cast<RunStatus>(status - kStatusNames.begin()), json.at("step"),
+                                         json.at("fingerprint"), json.at("best").get<std::optional<ValidationRecord>>(),
+                                         json.at("last").get<std::optional<ValidationRecord>>()};
+    if (status == kStatusNames.end() || record.step < 0) fail<InputError>("its status or step is damaged");
+    json.get_to(record.provenance);
+    record.error = json.value("error", "");
+    return record;
   } catch (const Json::exception& error) {
     fail<InputError>("{}: is damaged: {}", file.string(), error.what());
   } catch (const InputError& error) {
@@ -147,21 +112,14 @@ RunRecord parse_record(std::string_view text, const std::filesystem::path& file)
 }
 
 std::string to_line(const LogEntry& entry) {
-  const auto* record = std::get_if<StepRecord>(&entry);
-  if (record == nullptr) return to_text(Json(std::get<ValidationRecord>(entry))) + "\n";
-  const Json json = {{"step", record->step},       {"loss", record->loss},
-                     {"lr", record->lr},           {"loss_scale", record->loss_scale},
-                     {"skipped", record->skipped}, {"fingerprint", record->fingerprint}};
-  return to_text(json) + "\n";
+  return to_text(std::visit([](const auto& record) { return Json(record); }, entry)) + "\n";
 }
 
 std::optional<LogEntry> parse_line(std::string_view line) {
   try {
     const Json json = parse_json(line);
-    if (json.contains("val")) return parse_validation(json);
-    return StepRecord{json.at("step").get<int64_t>(), number(json.at("loss")),
-                      number(json.at("lr")),          number(json.at("loss_scale")),
-                      json.at("skipped").get<bool>(), json.at("fingerprint").get<std::string>()};
+    if (json.contains("val")) return json.get<ValidationRecord>();
+    return with_nan_for_null(json).get<StepRecord>();
   } catch (const Json::exception&) {
     return std::nullopt;
   } catch (const InputError&) {
