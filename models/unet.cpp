@@ -5,31 +5,34 @@
 #include <numeric>
 
 #include "framework/base/check.h"
+#include "models/built_in_models.h"
 
 namespace tapeline {
 namespace {
 
-void expect_one_of(const char* key, const std::string& value, std::initializer_list<std::string_view> allowed) {
-  if (std::ranges::count(allowed, value) > 0) return;
-  std::string list;
-  for (const std::string_view name : allowed) list += fmt::format("{}{}", list.empty() ? "" : ", ", name);
-  fail<InputError>("unet: {} must be one of {}, not '{}'", key, list, value);
+option::Table table_of(UNetOptions& o) {
+  using namespace option;
+  return {{"dims", &o.dims, dims_type()},
+          {"in_channels", &o.in_channels, channels_type()},
+          {"out_channels", &o.out_channels, channels_type()},
+          {"channels", &o.channels, list_of(channels_type(), 1, 16),
+           "the width of each level; each further level halves the size"},
+          {"norm", &o.norm, one_of({"batch", "instance", "group", "none"}),
+           "follows each convolution. group: gcd(8, channels) groups"},
+          {"upsample", &o.upsample, one_of({"linear", "nearest", "cubic", "transposed"}),
+           "linear is bi- or trilinear; cubic is for 2-D"},
+          {"align_corners", &o.align_corners, flag(), "as in PyTorch's `interpolate`"},
+          {"block", &o.block, one_of({"plain", "residual"}), "residual adds a block's input to its result"},
+          {"downsample", &o.downsample, one_of({"max_pool", "avg_pool", "strided"}), "how a level halves the size"},
+          {"attention_gates", &o.attention_gates, flag(), "weighs each skip connection by the coarser level"},
+          {"deep_supervision", &o.deep_supervision, flag(), "also scores the coarser decoder levels"},
+          {"dropout", &o.dropout, number(kBelowOne), "the probability of dropping a value in training"},
+          {"activation", &o.activation, registered({"relu", "leaky_relu", "silu", "gelu"}), "follows each norm"}};
 }
 
-void validate(const UNetOptions& options) {
-  const auto is_positive = [](int64_t count) { return count > 0; };
-  if (options.dims != 2 && options.dims != 3) fail<InputError>("unet: dims must be 2 or 3, not {}", options.dims);
-  if (options.channels.empty() || options.channels.size() > 16 || !std::ranges::all_of(options.channels, is_positive) ||
-      options.in_channels < 1 || options.out_channels < 1) {
-    fail<InputError>("unet: it needs 1 to 16 levels, and every number of channels must be positive");
-  }
-  expect_one_of("norm", options.norm, {"batch", "instance", "group", "none"});
-  expect_one_of("upsample", options.upsample, {"linear", "nearest", "cubic", "transposed"});
-  expect_one_of("block", options.block, {"plain", "residual"});
-  expect_one_of("downsample", options.downsample, {"max_pool", "avg_pool", "strided"});
+void validate(UNetOptions& options) {
+  option::check(table_of(options), "unet");
   if (options.upsample == "cubic" && options.dims == 3) fail<InputError>("unet: cubic upsampling is for dims: 2");
-  if (!(options.dropout >= 0 && options.dropout < 1))
-    fail<InputError>("unet: dropout must be in [0, 1), not {}", options.dropout);
   const OpDefinition& activation = find_op(options.activation).definition();
   if (activation.arity != 1)
     fail<InputError>("unet: the op '{}' is no activation, because it does not take one input", activation.name);
@@ -108,35 +111,7 @@ std::unique_ptr<Model> make_unet(const Options& given) {
     constexpr std::string_view kPrefix = "activation.";
     name.starts_with(kPrefix) ? unet.activation_options.set(name.substr(kPrefix.size()), value) : own.set(name, value);
   }
-  const Options options = own.over({{"dims", unet.dims},
-                                    {"in_channels", unet.in_channels},
-                                    {"out_channels", unet.out_channels},
-                                    {"channels", Shape(unet.channels)},
-                                    {"norm", unet.norm},
-                                    {"activation", unet.activation},
-                                    {"upsample", unet.upsample},
-                                    {"align_corners", false},
-                                    {"block", unet.block},
-                                    {"downsample", unet.downsample},
-                                    {"attention_gates", false},
-                                    {"deep_supervision", false},
-                                    {"dropout", 0}},
-                                   "unet");
-  const auto whole = [](double value) { return static_cast<int>(value >= 1 && value <= 1 << 20 ? value : 0); };
-  unet.dims = whole(options.number("dims"));
-  unet.in_channels = whole(options.number("in_channels"));
-  unet.out_channels = whole(options.number("out_channels"));
-  unet.channels.clear();
-  for (const double channels : options.numbers("channels")) unet.channels.push_back(whole(channels));
-  unet.norm = options.text("norm");
-  unet.activation = options.text("activation");
-  unet.upsample = options.text("upsample");
-  unet.align_corners = options.flag("align_corners");
-  unet.block = options.text("block");
-  unet.downsample = options.text("downsample");
-  unet.attention_gates = options.flag("attention_gates");
-  unet.deep_supervision = options.flag("deep_supervision");
-  unet.dropout = options.number("dropout");
+  option::assign(table_of(unet), own, "unet");
   return std::make_unique<UNet>(std::move(unet));
 }
 
@@ -231,6 +206,11 @@ std::vector<Model::WeightedOutput> UNet::training_outputs(const Tensor& x) {
         {level == 0 ? output : upsample(output, {.size = x.shape().from(2), .mode = UpsampleMode::Linear}), weight});
   }
   return outputs;
+}
+
+std::vector<option::BuiltIn> built_in_models() {
+  static UNetOptions unet;
+  return {{{"unet"}, table_of(unet)}};
 }
 
 Registry<ModelFactory>& models() {

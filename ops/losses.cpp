@@ -5,6 +5,7 @@
 
 #include "framework/tensor/op_scope.h"
 #include "framework/tensor/record.h"
+#include "ops/built_in_losses.h"
 
 namespace tapeline {
 namespace {
@@ -100,9 +101,24 @@ const Tensor& labels_of(const LossInput& input, const Op& op) {
   return input.target;
 }
 
-Loss make_cross_entropy(const Options& options) {
-  const auto weights =
-      options.over({{"class_weights", std::vector<double>()}}, "cross_entropy").numbers("class_weights");
+struct LossOptions {
+  std::optional<std::vector<double>> class_weights;
+  double gamma = 2;
+};
+
+option::Table cross_entropy_table(LossOptions& o) {
+  return {{"class_weights", &o.class_weights, option::list_of(option::number(), 0, 1 << 15),
+           "one for each class; 1 unless given"}};
+}
+
+option::Table focal_table(LossOptions& o) {
+  return {{"gamma", &o.gamma, option::number(), "how much easy pixels are discounted"}};
+}
+
+Loss make_cross_entropy(const Options& given) {
+  LossOptions options;
+  option::assign(cross_entropy_table(options), given, "cross_entropy");
+  const std::vector<double> weights = options.class_weights.value_or(std::vector<double>());
   return [weights = std::vector<float>(weights.begin(), weights.end())](const LossInput& input) {
     const Shape shape{static_cast<int64_t>(weights.size())};
     return cross_entropy(input.prediction, labels_of(input, kCrossEntropy),
@@ -115,9 +131,12 @@ Loss make_dice(const Options& options) {
   return [](const LossInput& input) { return dice_loss(input.prediction, labels_of(input, kDice)); };
 }
 
-Loss make_focal(const Options& options) {
-  const double gamma = options.over({{"gamma", 2}}, "focal").number("gamma");
-  return [gamma](const LossInput& input) { return focal_loss(input.prediction, labels_of(input, kFocal), gamma); };
+Loss make_focal(const Options& given) {
+  LossOptions options;
+  option::assign(focal_table(options), given, "focal");
+  return [gamma = options.gamma](const LossInput& input) {
+    return focal_loss(input.prediction, labels_of(input, kFocal), gamma);
+  };
 }
 
 }  // namespace
@@ -172,6 +191,13 @@ Tensor mse_loss(const Tensor& prediction, const Tensor& target, const Tensor& sc
 
 Tensor l1_loss(const Tensor& prediction, const Tensor& target, const Tensor& scored) {
   return elementwise_loss(kL1, prediction, target, scored, [](const Tensor& x, const Tensor& t) { return abs(x - t); });
+}
+
+std::vector<option::BuiltIn> built_in_losses() {
+  static LossOptions defaults;
+  return {{{"cross_entropy"}, cross_entropy_table(defaults)},
+          {{"focal"}, focal_table(defaults)},
+          {{"dice", "bce", "mse", "l1"}}};
 }
 
 Registry<LossFactory>& losses() {

@@ -14,30 +14,6 @@ Tensor moved_towards(const Tensor& start, const Tensor& end, double weight) {
   return map({start, end, weight}, start.dtype(), [](const Exprs& v) { return fma(v[2], v[1] - v[0], v[0]); });
 }
 
-std::unique_ptr<Optimizer> make_sgd(std::vector<Tensor> parameters, const Options& given) {
-  const Options options = given.over(
-      {{"lr", SgdOptions().lr}, {"momentum", 0}, {"dampening", 0}, {"weight_decay", 0}, {"nesterov", false}}, "sgd");
-  return std::make_unique<Sgd>(std::move(parameters),
-                               SgdOptions{options.number("lr"), options.number("momentum"), options.number("dampening"),
-                                          options.number("weight_decay"), options.flag("nesterov")});
-}
-
-template <class Kind>
-std::unique_ptr<Optimizer> make_adam(std::vector<Tensor> parameters, const Options& given) {
-  AdamOptions adam;
-  const Options options = given.over({{"lr", adam.lr},
-                                      {"betas", std::vector{adam.betas.first, adam.betas.second}},
-                                      {"eps", adam.eps},
-                                      {"weight_decay", 0},
-                                      {"amsgrad", false}},
-                                     "adam");
-  const std::vector<double> betas = options.numbers("betas");
-  if (betas.size() != 2) fail<InputError>("adam: betas must be two numbers, not {}", betas.size());
-  adam = {options.number("lr"), {betas[0], betas[1]}, options.number("eps"), {}, options.flag("amsgrad")};
-  if (given.has("weight_decay")) adam.weight_decay = given.number("weight_decay");
-  return std::make_unique<Kind>(std::move(parameters), adam);
-}
-
 }  // namespace
 
 Sgd::Sgd(std::vector<Tensor> parameters, const SgdOptions& options)
@@ -92,12 +68,6 @@ Tensor Adam::update(const Tensor& parameter, const Tensor& gradient, std::vector
   const double kept = decoupled_decay_ ? 1 - lr() * decay : 1;
   return map({parameter, kept, step_size_, slots[0], slots.back(), root_correction_, options_.eps}, parameter.dtype(),
              [](const Exprs& v) { return v[0] * v[1] - v[2] * (v[3] / fma(sqrt(v[4]), v[5], v[6])); });
-}
-
-Registry<OptimizerFactory>& optimizers() {
-  static auto* registry = new Registry<OptimizerFactory>(
-      "optimizer", {{"sgd", make_sgd}, {"adam", make_adam<Adam>}, {"adamw", make_adam<AdamW>}});
-  return *registry;
 }
 
 }  // namespace tapeline

@@ -1,9 +1,11 @@
 #include <tapeline/config.h>
 #include <tapeline/random.h>
+#include <tapeline/unet.h>
 
 #include <bit>
 #include <cmath>
 
+#include "models/built_in_models.h"
 #include "tests/data/scratch.h"
 
 namespace tapeline {
@@ -176,6 +178,25 @@ TEST(Config, OneMadeInCodeIsCheckedToo) {
   EXPECT_THAT([&] { validated(config); }, Refuses("optimizer.momentun", "optimizer.momentum"));
   config.model.dropout = NAN;
   EXPECT_THAT([&] { validated(config); }, Refuses("model.dropout"));
+}
+
+TEST(Config, AgreesWithTheModelOnEveryDefaultAndLimit) {
+  const Options defaults = model_options(parse("").model);
+  const option::BuiltIn unet = built_in_models().at(0);
+  for (const option::Row& row : unet.table) {
+    if (row.name.ends_with("_channels")) continue;  // The data decides them.
+    EXPECT_TRUE(defaults.values().at(row.name) == row.variable.get()) << row.name;
+  }
+  for (const size_t levels : {1, 16, 17}) {
+    Config config = parse("");
+    config.model.channels.assign(levels, 1);
+    if (levels <= 16) {
+      EXPECT_EQ(models().at("unet")(model_options(validated(config).model))->total_stride(), 1 << (levels - 1));
+    } else {
+      EXPECT_THAT([&] { validated(config); }, Refuses("1 to 16 whole numbers"));
+      EXPECT_THAT([&] { UNet({.channels = config.model.channels}); }, Refuses("1 to 16 whole numbers"));
+    }
+  }
 }
 
 using ConfigFiles = ScratchTest;

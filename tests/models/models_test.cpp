@@ -202,7 +202,7 @@ TEST(UNet, IsMadeByNameAndRefusesWrongOptions) {
     return values(made({{"activation", "leaky_relu"}, {"activation.negative_slope", slope}})->forward(x));
   };
   EXPECT_TRUE(with_slope(0) == values(made({})->forward(x)) && with_slope(0) != with_slope(0.5));
-  expect_errors({{"dims must be 2 or 3",
+  expect_errors({{"dims must be a whole number from 2 to 3",
                   [&] {
                     made({{"dims", 4}});
                   }},
@@ -214,7 +214,7 @@ TEST(UNet, IsMadeByNameAndRefusesWrongOptions) {
                   [&] {
                     made({{"dims", 3}, {"upsample", "cubic"}});
                   }},
-                 {"must be positive",
+                 {"whole numbers from 1",
                   [&] {
                     made({{"channels", Shape{4, 0}}});
                   }},

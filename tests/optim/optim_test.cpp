@@ -186,7 +186,7 @@ TEST(Optim, RefusesWrongOptions) {
                               [&] {
                                 const Adam adam(x, {.betas = {0.9, 1}});
                               }},
-                             {"two numbers",
+                             {"a list of 2 numbers",
                               [&] {
                                 optimizers().at("adam")(x, {{"betas", Values{0.9}}});
                               }},

@@ -1,5 +1,6 @@
 #include "train/config/document.h"
 
+#include <yaml-cpp/emitter.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>
 #include <yaml-cpp/parser.h>
@@ -10,6 +11,7 @@
 #include <utility>
 
 #include "framework/base/check.h"
+#include "framework/base/text.h"
 
 namespace tapeline::config {
 namespace {
@@ -156,6 +158,24 @@ class Builder : public YAML::EventHandler {
   size_t copied_bytes_ = 0;
 };
 
+void emit(YAML::Emitter& out, const YamlNode& node) {
+  if (node.kind == YamlNode::Null) {
+    out << YAML::Null;
+  } else if (node.kind == YamlNode::Scalar) {
+    if (node.quoted) out << YAML::DoubleQuoted;
+    out << node.text;
+  } else {
+    const bool is_map = node.kind == YamlNode::Map;
+    if (!is_map || node.children.empty()) out << YAML::Flow;
+    out << (is_map ? YAML::BeginMap : YAML::BeginSeq);
+    for (const YamlNode& child : node.children) {
+      if (is_map) emit(out, is_name(child.key) ? word(child.key) : in_quotes(child.key));
+      emit(out, child);
+    }
+    out << (is_map ? YAML::EndMap : YAML::EndSeq);
+  }
+}
+
 }  // namespace
 
 YamlNode* YamlNode::find(std::string_view name) {
@@ -167,10 +187,31 @@ void YamlNode::erase(std::string_view name) {
   std::erase_if(children, [&](const YamlNode& child) { return child.key == name; });
 }
 
-YamlNode YamlNode::wrapped(std::string name) const {
-  YamlNode map{.kind = Map, .key = key, .children = {*this}, .origin = origin, .folder = folder};
-  map.children[0].key = std::move(name);
+void YamlNode::add(std::string name, YamlNode value) { children.emplace_back(std::move(value)).key = std::move(name); }
+
+YamlNode YamlNode::wrapped(const std::string& dotted_key) const {
+  const size_t dot = dotted_key.find('.');
+  YamlNode map{.kind = Map, .key = key, .origin = origin, .folder = folder};
+  map.add(dotted_key.substr(0, dot), dot == std::string::npos ? *this : wrapped(dotted_key.substr(dot + 1)));
   return map;
+}
+
+bool is_name(std::string_view text) {
+  return !text.empty() && text.size() <= 128 && text[0] != '-' &&
+         lower_case(text).find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-") == std::string::npos;
+}
+
+std::string to_text(const YamlNode& node, bool on_one_line) {
+  YAML::Emitter out;
+  out.SetNullFormat(YAML::LowerNull);
+  out.SetMapFormat(on_one_line ? YAML::Flow : YAML::Block);
+  emit(out, node);
+  return out.c_str();
+}
+
+std::string describe(const YamlNode& node) {
+  if (node.kind == YamlNode::Null) return "empty";
+  return node.kind == YamlNode::Scalar ? "'" + node.text.substr(0, 80) + "'" : to_text(node).substr(0, 80);
 }
 
 YamlNode parse_document(std::string_view yaml, const std::string& name, const std::string& folder) {
@@ -180,7 +221,7 @@ YamlNode parse_document(std::string_view yaml, const std::string& name, const st
 YamlNode parse_override(const std::string& assignment) {
   const size_t equals = assignment.find('=');
   const std::string origin = "command line", folder = std::filesystem::current_path().string();
-  std::string key = "." + assignment.substr(0, equals);
+  const std::string key = "." + assignment.substr(0, equals);
   if (equals == std::string::npos || key.ends_with('.') || key.find("..") != std::string::npos ||
       std::ranges::count(key, '.') > kMaxDepth) {
     fail<InputError>("{}: '{:.200}' is not of the form key.path=value", origin, assignment);
@@ -191,8 +232,7 @@ YamlNode parse_override(const std::string& assignment) {
   if (text.find_first_of("[{\"'") == 0) node = Builder(origin + ": " + key.substr(1), folder, false).build(text);
   if (text.empty() || text == "null" || text == "~") node.kind = YamlNode::Null;
   node.origin = origin;
-  for (; !key.empty(); key.resize(key.rfind('.'))) node = node.wrapped(key.substr(key.rfind('.') + 1));
-  return node;
+  return node.wrapped(key.substr(1));
 }
 
 void merge(YamlNode& base, YamlNode over) {

@@ -21,10 +21,24 @@ struct YamlNode {
   std::string folder;  ///< Where a relative path starts.
 
   YamlNode* find(std::string_view name);
+  void add(std::string name, YamlNode value);
   void erase(std::string_view name);
-  /// A map from the same place, whose one entry is this value under `name`.
-  YamlNode wrapped(std::string name) const;
+  /// This value inside maps from the same place: for "a.b", {a: {b: value}}.
+  YamlNode wrapped(const std::string& dotted_key) const;
 };
+
+inline YamlNode word(std::string text) { return {.kind = YamlNode::Scalar, .text = std::move(text)}; }
+inline YamlNode in_quotes(std::string text) {
+  return {.kind = YamlNode::Scalar, .text = std::move(text), .quoted = true};
+}
+
+/// Whether a registered type or its option may be called so.
+bool is_name(std::string_view text);
+
+/// On one line, or with a line for each entry of a map.
+std::string to_text(const YamlNode& node, bool on_one_line = true);
+/// A short form for error messages.
+std::string describe(const YamlNode& node);
 
 /// Throws InputError for bad syntax, duplicate keys, and nesting or aliases past the limits.
 YamlNode parse_document(std::string_view yaml, const std::string& name, const std::string& folder);

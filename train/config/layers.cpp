@@ -19,7 +19,7 @@ void name_losses(YamlNode& loss) {
   loss.kind = YamlNode::Map;
   loss.children.clear();
   for (YamlNode& term : terms) {
-    YamlNode name{.kind = YamlNode::Scalar, .text = term.key};
+    YamlNode name = word(term.key);
     if (const YamlNode* type = term.find("type")) {
       name = *type;
       term.erase("type");
@@ -27,7 +27,7 @@ void name_losses(YamlNode& loss) {
       name = term;
       term.kind = YamlNode::Map;
     }
-    if (!type_name(term.key, built_in_losses()).read(name) || term.key == "type") {
+    if (!typed(&term.key, loss_type()).read(name) || term.key == "type") {
       fail<InputError>("{}: {} is not the name of a loss", term.origin, describe(name));
     }
     if (loss.find(term.key) != nullptr) fail<InputError>("{}: the loss '{}' is given twice", term.origin, term.key);

@@ -100,7 +100,7 @@ class Reader {
               fmt::format("{} must be a map of keys ({}), not {}", key, join(keys_in(key), ", "), describe(node)));
       }
     } else if (open != nullptr && is_name(node.key)) {
-      read_value(node, key, any_option(open->options, node.key));
+      read_value(node, key, untyped_option(open->options, node.key));
     } else if (std::ranges::count(settings_, key, &Setting::key) == 0) {
       fault(node, fmt::format("unknown key '{}'; the nearest is '{}'", key, nearest_key(key)));
     } else if (node.kind != YamlNode::Null) {
@@ -250,27 +250,6 @@ Config validated(const Config& config) {
   result.origins = config.origins;
   result.train.steps = config.train.steps;
   return result;
-}
-
-Options model_options(const ModelConfig& model) {
-  Options options = model.options;
-  options.set("dims", model.dims);
-  if (model.in_channels) options.set("in_channels", *model.in_channels);
-  if (model.out_channels) options.set("out_channels", *model.out_channels);
-  if (model.type != "unet") return options;
-  const Options unet = {{"channels", std::vector<double>(model.channels.begin(), model.channels.end())},
-                        {"norm", model.norm},
-                        {"activation", model.activation.type},
-                        {"upsample", model.upsample},
-                        {"align_corners", model.align_corners},
-                        {"block", model.block},
-                        {"downsample", model.downsample},
-                        {"attention_gates", model.attention_gates},
-                        {"deep_supervision", model.deep_supervision},
-                        {"dropout", model.dropout}};
-  for (const auto& [name, value] : unet.values()) options.set(name, value);
-  for (const auto& [name, value] : model.activation.options.values()) options.set("activation." + name, value);
-  return options;
 }
 
 }  // namespace tapeline

@@ -5,74 +5,60 @@
 namespace tapeline {
 namespace {
 
-using Entries = std::vector<std::pair<std::string, std::string>>;
+using config::YamlNode;
 
-/// In the schema's order, so that the keys of a section are neighbours.
-Entries entries(Config config) {
-  Entries result;
+std::vector<std::pair<std::string, YamlNode>> entries(Config config) {
+  std::vector<std::pair<std::string, YamlNode>> result;
   for (const config::Setting& setting : config::schema(config)) {
-    std::string text = setting.applies ? setting.field.write() : "";
-    if (!text.empty()) result.emplace_back(setting.key, std::move(text));
+    if (const auto node = setting.applies ? setting.field.write() : std::nullopt)
+      result.emplace_back(setting.key, *node);
   }
   return result;
 }
 
-/// The section's key, if the entry is all that the section holds and may stand for it.
-std::string shortened(const std::string& key, const Entries& all) {
-  const std::string section = key.substr(0, key.rfind('.'));
-  const auto inside = [&](const auto& entry) { return entry.first.starts_with(section + "."); };
-  return key == section + "." + config::short_form_key(section) && std::ranges::count_if(all, inside) == 1 ? section
-                                                                                                           : key;
+/// Writes `{type: sgd}` as `sgd`.
+void use_short_forms(YamlNode& section, const std::string& prefix) {
+  for (YamlNode& node : section.children) {
+    use_short_forms(node, prefix + node.key + ".");
+    const std::string short_key = config::short_form_key(prefix + node.key);
+    if (node.children.size() != 1 || short_key.empty() || node.children[0].key != short_key) continue;
+    node.children[0].key = node.key;
+    node = YamlNode(node.children[0]);
+  }
 }
 
 }  // namespace
 
 std::string to_yaml(const Config& config) {
-  const Entries all = entries(config);
-  std::string yaml, previous;
-  for (const auto& [full_key, text] : all) {
-    const std::string key = shortened(full_key, all);
-    for (size_t start = 0, indent = 0; start <= key.size(); indent += 2) {
-      const size_t end = std::min(key.find('.', start), key.size());
-      std::string name = key.substr(start, end - start);
-      if (config::same_word(name, "null")) name = fmt::format("\"{}\"", name);
-      if (end == key.size()) {
-        yaml += fmt::format("{:{}}{}: {}\n", "", indent, name, text);
-      } else if (!previous.starts_with(key.substr(0, end + 1))) {
-        yaml += fmt::format("{:{}}{}:\n", "", indent, name);
-      }
-      start = end + 1;
-    }
-    previous = key;
-  }
-  return yaml;
+  YamlNode root;
+  for (const auto& [key, node] : entries(config)) merge(root, node.wrapped(key));
+  use_short_forms(root, "");
+  return to_text(root, false) + "\n";
 }
 
 std::map<std::string, std::string> flatten(const Config& config) {
-  const Entries all = entries(config);
-  return {all.begin(), all.end()};
+  std::map<std::string, std::string> result;
+  for (const auto& [key, node] : entries(config)) result[key] = to_text(node);
+  return result;
 }
 
 std::vector<ConfigDifference> differences(const Config& first, const Config& second) {
-  std::map<std::string, ConfigDifference> both;
-  for (const auto& [key, text] : entries(first)) both[key] = {key, text, "unset"};
-  for (const auto& [key, text] : entries(second)) {
-    both.try_emplace(key, ConfigDifference{key, "unset"}).first->second.second = text;
-  }
+  std::map<std::string, std::string> a = flatten(first), b = flatten(second);
+  for (const auto& entry : b) a.try_emplace(entry.first, "unset");
   std::vector<ConfigDifference> result;
-  for (const auto& [key, pair] : both) {
-    if (pair.first != pair.second) result.push_back(pair);
+  for (const auto& [key, text] : a) {
+    if (b.try_emplace(key, "unset").first->second != text) result.push_back({key, text, b[key]});
   }
   return result;
 }
 
 std::string config_reference() {
   Config defaults;
-  for (const std::string& name : config::built_in_losses()) defaults.loss.push_back({{name}});
+  for (const std::string& name : config::loss_type().names) defaults.loss.push_back({{name}});
   std::string table = "| Key | Default | Values | Meaning |\n|---|---|---|---|\n";
   for (const config::Setting& setting : config::schema(defaults)) {
-    const std::string text = setting.field.write();
-    table += fmt::format("| `{}` | {} | {} | {} |\n", setting.key, text.empty() ? "" : "`" + text + "`",
+    const std::optional<YamlNode> value = setting.declared_default ? setting.declared_default : setting.field.write();
+    table += fmt::format("| `{}` | {} | {} | {} |\n", setting.key, value ? "`" + to_text(*value) + "`" : "",
                          setting.field.values, setting.meaning);
   }
   return table;

@@ -1,46 +1,94 @@
 #include "train/config/schema.h"
 
+#include <fmt/format.h>
+
+#include "models/built_in_models.h"
+#include "ops/built_in_losses.h"
+#include "optim/built_in_optimizers.h"
+
 namespace tapeline::config {
 namespace {
 
-using Settings = std::vector<Setting>;
+using namespace option;
+using Variables = std::map<std::string, Variable>;
 
-constexpr Range kPositive = {.excludes_low = true};
-constexpr Range kShare = {.high = 1};
-constexpr Range kBelowOne = {.high = 1, .excludes_high = true};
+Type type_of(const std::vector<BuiltIn>& built_ins) {
+  std::vector<std::string> names;
+  for (const BuiltIn& built_in : built_ins) names.insert(names.end(), built_in.names.begin(), built_in.names.end());
+  return registered(names);
+}
 
-std::vector<std::string> built_in_optimizers() { return {"adamw", "adam", "sgd"}; }
+bool contains(const std::vector<std::string>& names, const std::string& name) {
+  return std::ranges::count(names, name) > 0;
+}
 
-Field count(int64_t& value) { return whole(value, 1); }
-Field channel_count(int64_t& value) { return whole(value, 1, 65536); }
-Field batch_size(int64_t& value) { return whole(value, 1, 1 << 20); }
+/// The UNet options that are members of ModelConfig. All other options are in its `options`, so this list is closed.
+Variables members_of(ModelConfig& m) {
+  return {{"channels", &m.channels},
+          {"norm", &m.norm},
+          {"activation", &m.activation.type},
+          {"upsample", &m.upsample},
+          {"align_corners", &m.align_corners},
+          {"block", &m.block},
+          {"downsample", &m.downsample},
+          {"attention_gates", &m.attention_gates},
+          {"deep_supervision", &m.deep_supervision},
+          {"dropout", &m.dropout}};
+}
 
-/// Adds rows to the table, one section at a time.
-class Table {
+/// Gathers the settings, one section at a time.
+class Settings {
  public:
   void section(const std::string& key) { prefix_ = key + "."; }
-  void add(const std::string& name, Field field, const char* meaning, bool applies = true) {
-    rows_.push_back({prefix_ + name, std::move(field), meaning, applies});
+  void add(const std::string& name, Field field, std::string meaning, bool applies = true) {
+    all_.push_back({prefix_ + name, std::move(field), std::move(meaning), applies});
   }
-  /// The options without a row so far: a plugin's, or wrong ones set in C++, which reading then refuses.
-  void add_other_options(Options& options) {
-    for (const auto& option : options.values()) {
-      const auto is_row = [&](const Setting& row) { return row.applies && row.key == prefix_ + option.first; };
-      if (std::ranges::none_of(rows_, is_row)) add(option.first, any_option(options, option.first), "");
+  void add(const std::string& name, const Variable& variable, const Type& type, const char* meaning) {
+    add(name, typed(variable, type), meaning);
+  }
+  /// A setting that the word `unset` leaves empty.
+  template <class T>
+  void add(const std::string& name, T* value, const Type& type, const char* unset, const char* meaning) {
+    add(name, or_unset(*value, unset, typed(value, type)), meaning);
+  }
+
+  /// The options that built-in types declare. Then the component's others: a plugin's, or wrong ones set in C++, which
+  /// reading refuses.
+  void add_options(Component& component, const std::vector<BuiltIn>& built_ins, const Variables& members = {}) {
+    for (const BuiltIn& built_in : built_ins) {
+      for (const Row& row : built_in.table) {
+        const auto member = members.find(row.name);
+        if (*row.meaning == '\0') continue;
+        add(row.type.kind == Type::Registered ? row.name + ".type" : row.name,
+            member != members.end() ? typed(member->second, row.type)
+                                    : typed_option(component.options, row.name, row.type),
+            fmt::format("{}: {}", fmt::join(built_in.names, ", "), row.meaning),
+            contains(built_in.names, component.type));
+        all_.back().declared_default = typed(row.variable, row.type).write();
+      }
+    }
+    for (const auto& option : component.options.values()) {
+      if (!has(option.first)) add(option.first, untyped_option(component.options, option.first), "");
     }
   }
-  Settings take() { return std::move(rows_); }
+
+  std::vector<Setting> take() { return std::move(all_); }
 
  private:
+  bool has(const std::string& name) const {
+    return std::ranges::any_of(all_, [&](const Setting& row) { return row.applies && row.key == prefix_ + name; });
+  }
+
   std::string prefix_;
-  Settings rows_;
+  std::vector<Setting> all_;
 };
 
-void add_run(Table& t, Config& c) {
-  t.add("seed", optional(c.seed, "auto", seed),
+void add_run(Settings& t, Config& c) {
+  t.add("seed", or_unset(c.seed, "auto", seed(c.seed)),
         "Fixes every random choice. auto: 0, or a fresh seed if not `deterministic`");
   t.add("device", device(c.device), "Where to train");
-  t.add("deterministic", flag(c.deterministic), "The same bits on every run; ops that cannot promise it are refused");
+  t.add("deterministic", &c.deterministic, flag(),
+        "The same bits on every run; ops that cannot promise it are refused");
   t.add("plugins", paths(c.plugins), "Shared libraries that register ops, activations, losses, models or optimizers");
 
   t.section("precision");
@@ -50,164 +98,134 @@ void add_run(Table& t, Config& c) {
 
   GradScalerConfig& scaler = c.precision.grad_scaler;
   t.section("precision.grad_scaler");
-  t.add("enabled", optional(scaler.enabled, "auto", flag), "auto: on for float16");
-  t.add("init_scale", real(scaler.init_scale, {0, 1e38, true}), "The first loss scale");
-  t.add("growth_factor", real(scaler.growth_factor, {.low = 1, .excludes_low = true}),
+  t.add("enabled", &scaler.enabled, flag(), "auto", "auto: on for float16");
+  t.add("init_scale", &scaler.init_scale, number({0, 1e38, true}), "The first loss scale");
+  t.add("growth_factor", &scaler.growth_factor, number({.low = 1, .excludes_low = true}),
         "Multiplies the scale after `growth_interval` clean steps");
-  t.add("backoff_factor", real(scaler.backoff_factor, {0, 1, true, true}),
+  t.add("backoff_factor", &scaler.backoff_factor, number({0, 1, true, true}),
         "Multiplies the scale when a gradient is not finite");
-  t.add("growth_interval", count(scaler.growth_interval), "Clean steps before the scale grows");
-  t.add("min_scale", real(scaler.min_scale, kPositive),
+  t.add("growth_interval", &scaler.growth_interval, whole(1), "Clean steps before the scale grows");
+  t.add("min_scale", &scaler.min_scale, number(kPositive),
         "The run stops as diverged when the scale would fall below this");
 
   t.section("fusion");
-  t.add("enabled", flag(c.fusion.enabled), "Runs neighbouring ops as one kernel");
-  t.add("emulate_precision_casts", flag(c.fusion.emulate_precision_casts),
+  t.add("enabled", &c.fusion.enabled, flag(), "Runs neighbouring ops as one kernel");
+  t.add("emulate_precision_casts", &c.fusion.emulate_precision_casts, flag(),
         "Keeps each 16-bit rounding inside fused kernels, so that fused equals unfused");
 }
 
-void add_model(Table& t, ModelConfig& m) {
-  const bool unet = m.type == "unet";
+void add_model(Settings& t, ModelConfig& m) {
   t.section("model");
-  t.add("type", type_name(m.type, {"unet"}), "The network");
-  t.add("dims", whole(m.dims, 2, 3), "2 for pictures, 3 for volumes");
-  t.add("in_channels", optional(m.in_channels, "auto", channel_count), "auto: those of the images");
-  t.add("out_channels", optional(m.out_channels, "auto", channel_count),
+  t.add("type", &m.type, type_of(built_in_models()), "The network");
+  t.add("dims", &m.dims, dims_type(), "2 for pictures, 3 for volumes");
+  t.add("in_channels", &m.in_channels, channels_type(), "auto", "auto: those of the images");
+  t.add("out_channels", &m.out_channels, channels_type(), "auto",
         "auto: the number of classes, or the targets' channels");
-  t.add("init_from", optional_path(m.init_from), "A safetensors file of starting weights");
-  t.add_other_options(m.options);
-  t.add("channels", sizes(m.channels, 10, 8192), "unet: the width of each level; each further level halves the size",
-        unet);
-  t.add("norm", choice(m.norm, {"batch", "instance", "group", "none"}),
-        "unet: follows each convolution. group: gcd(8, channels) groups", unet);
-  t.add("upsample", choice(m.upsample, {"linear", "nearest", "cubic", "transposed"}),
-        "unet: linear is bi- or trilinear; cubic is for 2-D", unet);
-  t.add("align_corners", flag(m.align_corners), "unet: as in PyTorch's `interpolate`", unet);
-  t.add("block", choice(m.block, {"plain", "residual"}), "unet: residual adds a block's input to its result", unet);
-  t.add("downsample", choice(m.downsample, {"max_pool", "avg_pool", "strided"}), "unet: how a level halves the size",
-        unet);
-  t.add("attention_gates", flag(m.attention_gates), "unet: weighs each skip connection by the coarser level", unet);
-  t.add("deep_supervision", flag(m.deep_supervision), "unet: also scores the coarser decoder levels", unet);
-  t.add("dropout", real(m.dropout, kBelowOne), "unet: the probability of dropping a value in training", unet);
+  t.add("init_from", or_unset(m.init_from, "null", path(m.init_from)), "A safetensors file of starting weights");
+  t.add_options(m, built_in_models(), members_of(m));
   t.section("model.activation");
-  t.add("type", type_name(m.activation.type, {"relu", "leaky_relu", "silu", "gelu"}), "unet: follows each norm", unet);
-  t.add_other_options(m.activation.options);
+  t.add_options(m.activation, {});
 }
 
-void add_data(Table& t, DataConfig& d) {
+void add_data(Settings& t, DataConfig& d) {
   // Rows that do not apply are never read, and need only something to refer to.
   static double no_share;
   static Folders no_folders;
   double* share = std::get_if<double>(&d.val);
   Folders& val = share != nullptr ? no_folders : std::get<Folders>(d.val);
-  Field val_share = real(share != nullptr ? *share : no_share, kBelowOne);
+  Field val_share = typed(share != nullptr ? share : &no_share, number(kBelowOne));
   val_share.values += ", or {images, targets}";
 
   t.section("data");
-  t.add("task", choice(d.task, {"segmentation", "regression"}), "Masks, or image to image");
+  t.add("task", enumeration(d.task, {"segmentation", "regression"}), "Masks, or image to image");
   t.add("train.images", path(d.train.images), "Required: the folder of training images");
   t.add("train.targets", path(d.train.targets), "Required: the folder of their masks or target images");
   t.add("val", val_share, "The share of `train` held out for validation, the same files for every seed; 0 for none",
         share != nullptr);
   t.add("val.images", path(val.images), "The folder of validation images", share == nullptr);
   t.add("val.targets", path(val.targets), "The folder of their masks or target images", share == nullptr);
-  t.add("patch", patch(d.patch),
-        "The size of random crops. auto: the median image, shrunk to at most 256² or 64³ pixels, in multiples of the "
-        "model's stride");
-  t.add("shuffle", flag(d.shuffle), "A new order in each epoch. false: byte order of the stems");
-  t.add("normalize", choice(d.normalize, {"zscore", "percentile", "none"}),
+  t.add("patch", &d.patch, list_of(whole(1, 16384), 1, 3), "auto",
+        "The size of random crops, [H, W] or [D, H, W]. auto: the median image, shrunk to at most 256² or 64³ pixels, "
+        "in multiples of the model's stride");
+  t.add("shuffle", &d.shuffle, flag(), "A new order in each epoch. false: byte order of the stems");
+  t.add("normalize", enumeration(d.normalize, {"zscore", "percentile", "none"}),
         "For each image and channel. zscore: mean 0, deviation 1; percentile: the 1st to 0, the 99.8th to 1");
-  t.add("normalize_targets", choice(d.normalize_targets, {"auto", "like_image", "dataset"}),
+  t.add("normalize_targets", enumeration(d.normalize_targets, {"auto", "like_image", "dataset"}),
         "Regression: scale each target as its image, or by the mean and deviation of all. auto: like_image if the "
         "targets' means follow the images'");
-  t.add("classes", classes(d.classes), "In class order; class 0 is background. auto: from the masks");
-  t.add("ignore", optional(d.ignore, "null", mask_value), "Pixels with this value are not scored");
-  t.add("threshold", optional(d.threshold, "null", [](double& v) { return real(v, kAnyNumber); }),
+  t.add("classes", or_unset(d.classes, "auto", classes(d.classes)),
+        "In class order; class 0 is background. auto: from the masks");
+  t.add("ignore", or_unset(d.ignore, "null", mask_value(d.ignore)), "Pixels with this value are not scored");
+  t.add("threshold", &d.threshold, number(kAnyNumber), "null",
         "Mask values at or above it are class 1, the rest class 0");
-  t.add("foreground_share", real(d.foreground_share, kShare),
+  t.add("foreground_share", &d.foreground_share, number(kShare),
         "The share of patches placed on a pixel of a random foreground class");
-  t.add("cache_mib", whole(d.cache_mib, 0, 1 << 30),
+  t.add("cache_mib", &d.cache_mib, whole(0, 1 << 30),
         "Memory for decoded files, in each process; the rest are read again when needed");
 
   AugmentConfig& a = d.augment;
   t.section("data.augment");
-  t.add("flip", flag(a.flip), "Mirrors each axis half of the time");
-  t.add("flip_width", flag(a.flip_width), "Mirrors only left and right, as suits photos");
-  t.add("rotate90", flag(a.rotate90), "Turns by a multiple of 90° in the H-W plane");
-  t.add("rotate", real(a.rotate, {.high = 180}),
+  t.add("flip", &a.flip, flag(), "Mirrors each axis half of the time");
+  t.add("flip_width", &a.flip_width, flag(), "Mirrors only left and right, as suits photos");
+  t.add("rotate90", &a.rotate90, flag(), "Turns by a multiple of 90° in the H-W plane");
+  t.add("rotate", &a.rotate, number({.high = 180}),
         "Turns by up to this many degrees either way; volumes about each axis");
-  t.add("scale", real(a.scale, {.high = 3}), "Zooms by a factor between 1 / (1 + x) and 1 + x");
-  t.add("elastic", real(a.elastic, {.high = 100}),
+  t.add("scale", &a.scale, number({.high = 3}), "Zooms by a factor between 1 / (1 + x) and 1 + x");
+  t.add("elastic", &a.elastic, number({.high = 100}),
         "Bends smoothly: the deviation, in pixels, of the shifts of a grid with 4 cells across the patch");
-  t.add("warp_share", real(a.warp_share, {.high = 1}),
+  t.add("warp_share", &a.warp_share, number({.high = 1}),
         "The share of patches that `rotate`, `scale` and `elastic` touch; the rest stay sharp");
-  t.add("brightness", real(a.brightness), "Adds up to this many of the image's deviations either way");
-  t.add("contrast", real(a.contrast), "Stretches about the image's mean by a factor between 1 / (1 + x) and 1 + x");
-  t.add("gamma", real(a.gamma, {.high = 9}),
+  t.add("brightness", &a.brightness, number(), "Adds up to this many of the image's deviations either way");
+  t.add("contrast", &a.contrast, number(),
+        "Stretches about the image's mean by a factor between 1 / (1 + x) and 1 + x");
+  t.add("gamma", &a.gamma, number({.high = 9}),
         "Raises values, within the image's range, to a power between 1 / (1 + x) and 1 + x");
-  t.add("noise", real(a.noise), "Adds Gaussian noise of up to this many of the image's deviations");
+  t.add("noise", &a.noise, number(), "Adds Gaussian noise of up to this many of the image's deviations");
 }
 
-void add_loss(Table& t, LossTerm& term) {
+void add_loss(Settings& t, LossTerm& term) {
+  std::vector<BuiltIn> own = built_in_losses();
+  std::erase_if(own, [&](const BuiltIn& loss) { return !contains(loss.names, term.type); });
   t.section("loss." + term.type);
-  t.add("weight", real(term.weight), "The term's factor in the loss");
-  if (term.type == "cross_entropy") {
-    t.add("class_weights", list_option(term.options, "class_weights", {}), "One for each class; 1 unless given");
-  }
-  if (term.type == "focal")
-    t.add("gamma", number_option(term.options, "gamma"), "How much easy pixels are discounted; 2 unless given");
-  t.add_other_options(term.options);
+  t.add("weight", &term.weight, number(), "The term's factor in the loss");
+  t.add_options(term, own);
 }
 
-void add_optimizer(Table& t, Component& optimizer) {
-  const bool sgd = optimizer.type == "sgd", adam = optimizer.type == "adam" || optimizer.type == "adamw";
-  Options& o = optimizer.options;
+void add_optimizer(Settings& t, Component& optimizer) {
   t.section("optimizer");
-  t.add("type", type_name(optimizer.type, built_in_optimizers()), "With PyTorch's options, defaults and formulas");
-  t.add("lr", number_option(o, "lr"), "The learning rate, before the schedule");
-  t.add("weight_decay", number_option(o, "weight_decay"), "0.01 for adamw and 0 for the others unless given",
-        adam || sgd);
-  t.add("betas", list_option(o, "betas", kBelowOne, 2), "adam, adamw: [0.9, 0.999] unless given", adam);
-  t.add("eps", number_option(o, "eps"), "adam, adamw: 1e-8 unless given", adam);
-  t.add("amsgrad", flag_option(o, "amsgrad"), "adam, adamw: divides by the largest second moment so far", adam);
-  t.add("momentum", number_option(o, "momentum"), "sgd: 0 unless given", sgd);
-  t.add("dampening", number_option(o, "dampening", kShare), "sgd: 0 unless given", sgd);
-  t.add("nesterov", flag_option(o, "nesterov"), "sgd: needs momentum, and no dampening", sgd);
-  t.add_other_options(o);
+  t.add("type", &optimizer.type, type_of(built_in_optimizers()), "With PyTorch's options, defaults and formulas");
+  t.add("lr", typed_option(optimizer.options, "lr", number()), "The learning rate, before the schedule");
+  t.add_options(optimizer, built_in_optimizers());
 }
 
-void add_training(Table& t, ScheduleConfig& s, TrainConfig& r) {
+void add_training(Settings& t, ScheduleConfig& s, TrainConfig& r) {
   t.section("schedule");
-  t.add("type", choice(s.type, {"constant", "cosine", "poly"}), "How the learning rate falls to `min_lr` over the run");
-  t.add("warmup_steps", whole(s.warmup_steps, 0), "Steps over which it first rises linearly");
-  t.add("power", real(s.power, kPositive), "poly: the exponent");
-  t.add("min_lr", real(s.min_lr), "cosine, poly: where it ends");
+  t.add("type", &s.type, one_of({"constant", "cosine", "poly"}),
+        "How the learning rate falls to `min_lr` over the run");
+  t.add("warmup_steps", &s.warmup_steps, whole(0), "Steps over which it first rises linearly");
+  t.add("power", &s.power, number(kPositive), "poly: the exponent");
+  t.add("min_lr", &s.min_lr, number(), "cosine, poly: where it ends");
 
   t.section("train");
-  t.add("steps", count(r.steps), "Optimizer steps", !r.epochs);
-  t.add("epochs", optional(r.epochs, "null", [](int64_t& v) { return whole(v, 1, 10'000'000); }),
+  t.add("steps", typed(&r.steps, whole(1)), "Optimizer steps", !r.epochs);
+  t.add("epochs", &r.epochs, whole(1, 10'000'000), "null",
         "In place of `steps`: passes over the training files, one patch from each");
-  t.add("batch_size", batch_size(r.batch_size), "Samples in one step, over all processes");
-  t.add("micro_batch_size", optional(r.micro_batch_size, "auto", batch_size),
+  t.add("batch_size", &r.batch_size, whole(1, 1 << 20), "Samples in one step, over all processes");
+  t.add("micro_batch_size", &r.micro_batch_size, whole(1, 1 << 20), "auto",
         "Samples that the loss and batch norm see at once; it divides `batch_size`. auto: all");
-  t.add("clip_grad_norm", optional(r.clip_grad_norm, "null", [](double& v) { return real(v, kPositive); }),
-        "Scales gradients down to this joint norm");
-  t.add("ema_decay", optional(r.ema_decay, "null", [](double& v) { return real(v, kBelowOne); }),
+  t.add("clip_grad_norm", &r.clip_grad_norm, number(kPositive), "null", "Scales gradients down to this joint norm");
+  t.add("ema_decay", &r.ema_decay, number(kBelowOne), "null",
         "Validation and the model files use this moving average of the weights");
-  t.add("validate_every", optional(r.validate_every, "auto", count),
+  t.add("validate_every", &r.validate_every, whole(1), "auto",
         "In steps, and always after the last. auto: max(100, steps / 20)");
-  t.add("checkpoint_every", count(r.checkpoint_every), "In steps");
-  t.add("patience", optional(r.patience, "null", count), "Stops after this many validations without a better score");
-}
-
-bool contains(const std::vector<std::string>& names, const std::string& name) {
-  return std::ranges::find(names, name) != names.end();
+  t.add("checkpoint_every", &r.checkpoint_every, whole(1), "In steps");
+  t.add("patience", &r.patience, whole(1), "null", "Stops after this many validations without a better score");
 }
 
 }  // namespace
 
 std::vector<Setting> schema(Config& config) {
-  Table table;
+  Settings table;
   add_run(table, config);
   add_model(table, config.model);
   add_data(table, config.data);
@@ -221,17 +239,15 @@ Component* open_component(Config& config, const std::string& key) {
   if (key == (config.model.type == "unet" ? "model.activation" : "model")) {
     return key == "model" ? &config.model : &config.model.activation;
   }
-  if (key == "optimizer" && !contains(built_in_optimizers(), config.optimizer.type)) return &config.optimizer;
+  if (key == "optimizer" && !contains(type_of(built_in_optimizers()).names, config.optimizer.type))
+    return &config.optimizer;
   for (LossTerm& term : config.loss) {
-    if (key == "loss." + term.type && !contains(built_in_losses(), term.type)) return &term;
+    if (key == "loss." + term.type && !contains(loss_type().names, term.type)) return &term;
   }
   return nullptr;
 }
 
-const std::vector<std::string>& built_in_losses() {
-  static const std::vector<std::string> names = {"cross_entropy", "dice", "focal", "bce", "mse", "l1"};
-  return names;
-}
+option::Type loss_type() { return type_of(built_in_losses()); }
 
 std::string short_form_key(const std::string& section) {
   if (contains({"model", "model.activation", "optimizer", "schedule"}, section)) return "type";
@@ -239,3 +255,15 @@ std::string short_form_key(const std::string& section) {
 }
 
 }  // namespace tapeline::config
+
+tapeline::Options tapeline::model_options(const ModelConfig& model) {
+  ModelConfig m = model;
+  config::Variables variables = model.type == "unet" ? config::members_of(m) : config::Variables();
+  variables.insert({{"dims", &m.dims}, {"in_channels", &m.in_channels}, {"out_channels", &m.out_channels}});
+  for (const auto& [name, variable] : variables) {
+    if (const auto value = variable.get()) m.options.set(name, *value);
+  }
+  if (model.type != "unet") return m.options;
+  for (const auto& [name, value] : model.activation.options.values()) m.options.set("activation." + name, value);
+  return m.options;
+}

@@ -7,9 +7,11 @@ namespace tapeline::config {
 struct Setting {
   std::string key;
   Field field;
-  const char* meaning = "";
+  std::string meaning;
   /// False for the option of a type other than the one chosen.
   bool applies = true;
+  /// Of a component's option, which the config holds only if it is given.
+  std::optional<YamlNode> declared_default;
 };
 
 /// Every setting, bound to `config`. Its types and its list of losses decide which there are.
@@ -18,7 +20,8 @@ std::vector<Setting> schema(Config& config);
 /// The component at a key, if the schema does not know its options, so that it takes any.
 Component* open_component(Config& config, const std::string& key);
 
-const std::vector<std::string>& built_in_losses();
+/// What the name of a loss may be.
+option::Type loss_type();
 
 /// The key that a single value stands for: `optimizer: sgd` is `{type: sgd}`. Empty if there is none.
 std::string short_form_key(const std::string& section);

@@ -1,0 +1,77 @@
+#include "framework/base/option_table.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "framework/base/check.h"
+
+namespace tapeline::option {
+namespace {
+
+void check_value(const Row& row, const Options::Value& value, std::string_view owner) {
+  if (row.type.accepts(value)) return;
+  const auto* text = std::get_if<std::string>(&value);
+  const auto* list = std::get_if<std::vector<double>>(&value);
+  fail<InputError>("{}: {} must be {}, not {}", owner, row.name, row.type.describe(),
+                   text != nullptr   ? "'" + *text + "'"
+                   : list != nullptr ? fmt::format("[{}]", fmt::join(*list, ", "))
+                                     : fmt::to_string(std::get<double>(value)));
+}
+
+}  // namespace
+
+bool Type::accepts(const Options::Value& value) const {
+  const auto fits = [this](double x) {
+    return std::isfinite(x) && (kind != Whole || x == std::floor(x)) &&
+           (range.excludes_low ? x > range.low : x >= range.low) &&
+           (range.excludes_high ? x < range.high : x <= range.high);
+  };
+  if (const auto* text = std::get_if<std::string>(&value))
+    return kind == Registered || std::ranges::count(names, *text) > 0;
+  if (const auto* number = std::get_if<double>(&value)) return names.empty() && longest == 0 && fits(*number);
+  const auto& list = std::get<std::vector<double>>(value);
+  return longest > 0 && list.size() >= shortest && list.size() <= longest && std::ranges::all_of(list, fits);
+}
+
+std::string Type::describe() const {
+  if (kind == Flag) return "true or false";
+  if (kind == Choice) return fmt::format("one of {}", fmt::join(names, ", "));
+  if (kind == Registered) return fmt::format("{} or a registered name", fmt::join(names, ", "));
+  std::string limits;
+  if (kind == Whole) {
+    limits = fmt::format(" from {} {}", range.low, range.high == kMaxCount ? "up" : fmt::format("to {}", range.high));
+  } else if (std::isfinite(range.high)) {
+    limits = fmt::format(" in {}{}, {}{}", range.excludes_low ? '(' : '[', range.low, range.high,
+                         range.excludes_high ? ')' : ']');
+  } else if (std::isfinite(range.low)) {
+    limits = fmt::format(" {} {}", range.excludes_low ? ">" : ">=", range.low);
+  }
+  const char* noun = kind == Whole ? "whole number" : "number";
+  if (longest == 0) return fmt::format("a {}{}", noun, limits);
+  return fmt::format("a list of {}{} {}s{}", shortest, shortest < longest ? fmt::format(" to {}", longest) : "", noun,
+                     limits);
+}
+
+Variable::Variable(Options* options, const std::string& name)
+    : get([=] { return options->has(name) ? std::optional(options->values().at(name)) : std::nullopt; }),
+      set([=](const Value& value) { options->set(name, value); }) {}
+
+void check(const Table& table, std::string_view owner) {
+  for (const Row& row : table) {
+    if (const auto value = row.variable.get()) check_value(row, *value, owner);
+  }
+}
+
+void assign(const Table& table, const Options& given, std::string_view owner) {
+  Options known;
+  for (const Row& row : table) {
+    known.set(row.name, 0);
+    if (!given.has(row.name)) continue;
+    check_value(row, given.values().at(row.name), owner);
+    row.variable.set(given.values().at(row.name));
+  }
+  given.over(known, owner);
+}
+
+}  // namespace tapeline::option

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "framework/base/option_table.h"
+
+namespace tapeline {
+
+std::vector<option::BuiltIn> built_in_losses();
+
+}  // namespace tapeline
