@@ -151,7 +151,7 @@ TEST_F(Data, GreyAmongRgbIsWidenedAndFlatChannelsStayFinite) {
   const Dataset dataset = open();
   EXPECT_THAT(dataset.example(Split::Train, 0)->image.values, ElementsAre(-1, -1, -1, 1, 1, 1));
   EXPECT_THAT(dataset.example(Split::Train, 1)->image.values, ElementsAre(-1, 0, 1, 1, 0, -1));
-  EXPECT_THAT([&] { DataSpec().read_input(at("images/b.png")); }, Refuses("b.png", "3 channels"));
+  EXPECT_THAT([&] { DataSpec().make_input(read_image(at("images/b.png")), "b.png"); }, Refuses("b.png", "3 channels"));
 }
 
 TEST_F(Data, AStackReadAsChannelsGetsAdvice) {
@@ -177,7 +177,7 @@ TEST_F(Data, TheHeldOutShareIsTheSameForEverySeed) {
     const Dataset dataset = open({"data.val=0.3", seed});
     EXPECT_EQ(dataset.files(Split::Train).size(), 7);
     std::string stems;
-    for (const DataFile& file : dataset.files(Split::Val)) stems += file.stem;
+    for (const DataFile& file : dataset.files(Split::Val)) stems += file.name;
     return stems;
   };
   EXPECT_EQ(held_out("seed=1"), held_out("seed=2"));
@@ -215,7 +215,8 @@ TEST_F(Data, RegressionResultsHaveTheTargetsUnitsAndType) {
     EXPECT_EQ(spec.target.peak, 49003);
     const std::vector<float> perfect = dataset.example(Split::Train, 1)->targets;
     EXPECT_THAT(perfect, testing::Each(FloatNear(0, 3)));
-    const Image result = spec.regression_result(perfect, spec.read_input(at("images/b.png")));
+    const Image result =
+        task_definition(spec.task).result({.values = perfect}, spec, *dataset.example(Split::Train, 1));
     write_image(at("out" + result_extension(result)), result);
     EXPECT_THAT(read_image(at("out.png")).values, ElementsAre(50000, 50001, 50002, 50003));
   }
@@ -228,7 +229,7 @@ TEST(DataSpec, DamagedTextIsRefused) {
 }
 
 TEST_F(Data, TheSampleLoadsCleanlyDefeatsAThresholdAndOverwritesNothing) {
-  const Dataset dataset(load_config(write_sample_data(root)), 2);
+  const Dataset dataset = load(load_config(write_sample_data(root)));
   EXPECT_THAT(dataset.summary().warnings, testing::IsEmpty());
   const auto example = dataset.example(Split::Val, 0);
   for (int tenths = -10; tenths < 30; ++tenths) {

@@ -2,6 +2,7 @@
 
 #include "tests/data/fixtures.h"
 #include "train/data/dataset.h"
+#include "train/tasks/task.h"
 
 namespace tapeline {
 
@@ -19,7 +20,10 @@ class ProjectTest : public ScratchTest {
   Config config(const Overrides& overrides = {}) const {
     return parse_config("data: {train: {images: images, targets: masks}, val: 0}", root / "config.yaml", overrides);
   }
-  Dataset open(const Overrides& overrides = {}) const { return {config(overrides), 2}; }
+  static Dataset load(const Config& config, int threads = 2) {
+    return {config, task_definition(config.data.task), threads};
+  }
+  Dataset open(const Overrides& overrides = {}) const { return load(config(overrides)); }
   auto opening(const Overrides& overrides = {}) const {
     return [this, overrides] { open(overrides); };
   }

@@ -16,7 +16,7 @@ class Sampling : public ProjectTest {
  protected:
   Sampler sampler(const Shape& patch, Overrides overrides = {}, uint64_t seed = 0) {
     overrides.insert(overrides.begin(), {"model.dims=" + std::to_string(patch.size()), "data.normalize=none"});
-    dataset_ = std::make_unique<Dataset>(config(overrides), 1);
+    dataset_ = std::make_unique<Dataset>(config(overrides), task_definition(config(overrides).data.task), 1);
     return {*dataset_, config(overrides).data, patch, seed};
   }
 

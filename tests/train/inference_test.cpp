@@ -2,7 +2,7 @@
 #include <tapeline/predictor.h>
 
 #include "tests/train/project.h"
-#include "train/inference/scoring.h"
+#include "train/inference/inference.h"
 #include "train/inference/tiling.h"
 
 namespace tapeline {
@@ -86,11 +86,13 @@ TEST(Tiles, FollowTheMemoryLimit) {
 
 TEST(Scores, CountFalsePositivesAndLeaveOutBothEmpty) {
   const DataSpec spec = segmentation_spec(3);
+  const TaskDefinition& task = task_definition(spec.task);
   const auto score = [&](std::vector<int16_t> truth, std::vector<int16_t> predicted) {
-    return score_image("", spec, {.labels = std::move(truth)}, {.labels = std::move(predicted)});
+    return task.score({.labels = std::move(predicted)}, spec, {.labels = std::move(truth)});
   };
-  const Evaluation evaluation = summarize(
-      spec, {score({1, 1, 1, 0, kIgnoredLabel}, {1, 0, 0, 0, 2}), score({0, 0}, {1, 0}), score({0, 0}, {0, 0})});
+  const std::vector images = {score({1, 1, 1, 0, kIgnoredLabel}, {1, 0, 0, 0, 2}), score({0, 0}, {1, 0}),
+                              score({0, 0}, {0, 0})};
+  const Evaluation evaluation{task.summarize(images, spec), images};
   EXPECT_EQ(evaluation.images[0].score, 0.5);
   EXPECT_EQ(evaluation.images[1].score, 0);
   EXPECT_EQ(evaluation.images[2].score, std::nullopt);
@@ -100,15 +102,15 @@ TEST(Scores, CountFalsePositivesAndLeaveOutBothEmpty) {
   EXPECT_EQ(evaluation.classes[1].both_empty, 1);
   EXPECT_EQ(evaluation.classes[2].dice, std::nullopt);
   EXPECT_EQ(evaluation.score, 0.25);
-  EXPECT_EQ(summarize(spec, {score({0}, {0})}).score, 1);
+  EXPECT_EQ(task.summarize({score({0}, {0})}, spec).score, 1);
 }
 
 TEST(Scores, PsnrIsOfWhatTheFileWouldHold) {
   const DataSpec spec{.task = Task::Regression, .target = {.channels = 1, .type = SampleType::UInt8, .peak = 255}};
   const Example example{.image = {{1, 2}}, .targets = {0, 100}, .target_scaling = {{55}, {2}}};
   // 55 and 255, against 65 and a clamped 255.
-  EXPECT_NEAR(score_image("", spec, example, {.values = {5.1, 900}}).score.value(), 31.141, 1e-3);
-  EXPECT_NEAR(score_image("", spec, example, {.values = {0, 100}}).score.value(), 100, 1e-9);
+  EXPECT_NEAR(task_definition(spec.task).score({.values = {5.1, 900}}, spec, example).score.value(), 31.141, 1e-3);
+  EXPECT_NEAR(task_definition(spec.task).score({.values = {0, 100}}, spec, example).score.value(), 100, 1e-9);
 }
 
 TEST_F(Predicting, NeedsOnlyTheModelFile) {

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "train/inference/scoring.h"
+#include "train/tasks/task.h"
 
 namespace tapeline::cli {
 namespace {

@@ -107,7 +107,7 @@ void print(const Job& job, const TracedStep& step) {
                                       format_bytes(step.report.arena_bytes), format_bytes(step.state_bytes),
                                       format_bytes(cache_bytes(job)))}},
       "ll");
-  if (spec.task == Task::Segmentation) {
+  if (spec.learns_labels()) {
     const auto percent = [&](int64_t pixels) { return fmt::format("{:.2f}%", 100 * share_of(summary, pixels)); };
     std::vector<Row> rows = {{}, {"Class", "Name", "Mask value", "Share"}};
     for (int64_t label = 0; label < std::ssize(summary.class_pixels); ++label) {

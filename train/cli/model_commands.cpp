@@ -8,7 +8,7 @@
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/config/fields.h"
-#include "train/inference/scoring.h"
+#include "train/tasks/task.h"
 
 namespace tapeline::cli {
 namespace {
@@ -80,7 +80,7 @@ Json as_json(const Evaluation& evaluation) {
 void print(const Evaluation& evaluation) {
   // With one foreground class, its column would repeat the image's mean.
   const size_t columns = evaluation.classes.size() > 2 ? evaluation.classes.size() : 1;
-  std::vector<Row> rows = {{"Image", evaluation.metric == "psnr" ? "PSNR (dB)" : "Dice"}};
+  std::vector<Row> rows = {{"Image", find_metric(evaluation.metric).heading()}};
   for (size_t label = 1; label < columns; ++label) rows[0].push_back(evaluation.classes[label].name);
   for (const ImageScore& image : evaluation.images) {
     Row& row = rows.emplace_back(Row{image.name, format_score(image.score)});

@@ -5,8 +5,8 @@
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/data/sample_data.h"
-#include "train/inference/scoring.h"
 #include "train/run/folder.h"
+#include "train/tasks/task.h"
 
 namespace tapeline::cli {
 namespace {

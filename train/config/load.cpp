@@ -7,6 +7,7 @@
 #include "framework/base/text.h"
 #include "train/config/layers.h"
 #include "train/config/schema.h"
+#include "train/config/task_rules.h"
 
 namespace tapeline {
 namespace config {
@@ -142,8 +143,7 @@ class Reader {
 
   void finish(const std::string& file) {
     Config& c = config_;
-    if (c.loss.empty() && c.data.task == Task::Regression) c.loss = {{{"l1"}}};
-    if (c.loss.empty()) c.loss = {{{"cross_entropy"}}, {{"dice"}}};
+    if (c.loss.empty()) c.loss = task_rules(c.data.task).default_loss;
 
     const auto need_both = [&](const Folders& folders, const std::string& key) {
       if (!folders.images.empty() && !folders.targets.empty()) return;
@@ -173,7 +173,7 @@ class Reader {
     for (const LossTerm& term : c.loss) {
       const bool for_masks =
           term.type == "cross_entropy" || term.type == "dice" || term.type == "focal" || term.type == "bce";
-      require(term.weight == 0 || c.data.task != Task::Regression || !for_masks, "loss." + term.type,
+      require(term.weight == 0 || task_rules(c.data.task).has_masks || !for_masks, "loss." + term.type,
               "is for data.task: segmentation");
     }
   }
@@ -187,7 +187,7 @@ class Reader {
     require(!config_.train.patience || share == nullptr || *share > 0, "train.patience",
             "needs validation, but data.val is 0");
     require(!d.threshold || d.classes.size() <= 2, "data.threshold", "makes two classes, but data.classes has more");
-    if (d.task == Task::Regression) {
+    if (!task_rules(d.task).has_masks) {
       require(d.classes.empty(), "data.classes", "is for segmentation");
       require(!d.ignore, "data.ignore", "is for segmentation");
       require(!d.threshold, "data.threshold", "is for segmentation");

@@ -1,6 +1,7 @@
 #include "train/config/schema.h"
 
 #include <fmt/format.h>
+#include "train/config/task_rules.h"
 
 #include "models/built_in_models.h"
 #include "ops/built_in_losses.h"
@@ -137,7 +138,7 @@ void add_data(Settings& t, DataConfig& d) {
   val_share.values += ", or {images, targets}";
 
   t.section("data");
-  t.add("task", enumeration(d.task, {"segmentation", "regression"}), "Masks, or image to image");
+  t.add("task", enumeration(d.task, task_names()), "Masks, or image to image");
   t.add("train.images", path(d.train.images), "Required: the folder of training images");
   t.add("train.targets", path(d.train.targets), "Required: the folder of their masks or target images");
   t.add("val", val_share, "The share of `train` held out for validation, the same files for every seed; 0 for none",

@@ -128,7 +128,7 @@ class Evidence {
   Values all;
 
  private:
-  std::string name(size_t i) const { return pairs_[i].files.target.string(); }
+  std::string name(size_t i) const { return pairs_[i].files.targets[0].string(); }
   size_t first_with(const MaskValue& value) const {
     return std::ranges::find_if(each_, [&](const Values& own) { return own.contains(value); }) - each_.begin();
   }

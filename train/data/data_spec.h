@@ -1,10 +1,13 @@
 #pragma once
 
+#include "framework/base/check.h"
 #include "train/data/class_map.h"
 #include "train/data/normalize.h"
 #include "train/data/pairing.h"
 
 namespace tapeline {
+
+class TaskTargets;
 
 /// An image as a model takes it, with its target if it has one.
 struct Example {
@@ -23,13 +26,25 @@ struct Example {
 };
 
 /// An image and its target as their files hold them.
-struct RawPair {
+struct RawCase {
   Image image;
   Image target;
 };
 
 /// Whether it has one channel, or three equal ones.
 bool is_grey(const Image& image);
+/// Converts between grey and RGB, where nothing is lost. Throws InputError for any other difference.
+void fit_channels(Image& image, int64_t channels);
+
+/// Puts a file's name before the InputErrors of `work`.
+template <class Work>
+void naming(const std::filesystem::path& file, const Work& work) {
+  try {
+    work();
+  } catch (const InputError& error) {
+    fail<InputError>("{}: {}", file.string(), error.what());
+  }
+}
 
 /// The targets of a regression.
 struct TargetSpec {
@@ -52,22 +67,18 @@ struct DataSpec {
   Normalization normalization = Normalization::ZScore;
   ClassMap classes;
   TargetSpec target;
+  /// How the files of one case's channels are named, as "{id}_0000". Empty if a case is one file.
+  std::vector<std::string> channel_files;
 
-  int64_t out_channels() const { return task == Task::Segmentation ? classes.size() : target.channels; }
+  /// A model learns labels, or else values.
+  bool learns_labels() const { return target.channels == 0; }
+  int64_t out_channels() const { return learns_labels() ? classes.size() : target.channels; }
 
+  /// Needs only `task` and `dims`. Throws an InputError with a line for each file that is wrong.
+  RawCase read_case(const CaseFiles& files, std::vector<std::string>* warnings = nullptr) const;
   /// Both throw InputError, naming the file. The first leaves `labels` and `targets` empty.
-  Example read_input(const std::filesystem::path& file, std::vector<std::string>* warnings = nullptr) const;
-  Example read_example(const FilePair& files, std::vector<std::string>* warnings = nullptr) const;
-
-  /// `read_input` for an image that is already in memory. `file` names it in errors.
   Example make_input(Image image, const std::filesystem::path& file) const;
-  /// The halves of `read_example`. The first needs only `task` and `dims`, and reports all that is wrong with the pair.
-  RawPair read_pair(const FilePair& files, std::vector<std::string>* warnings = nullptr) const;
-  Example make_example(RawPair pair, const FilePair& files) const;
-
-  /// A regression model's output for `input`, in the targets' units and type, for `write_image`.
-  /// Like `classes.encode`, it does not need the input's values, which may be freed first.
-  Image regression_result(std::vector<float> output, const Example& input) const;
+  Example make_example(RawCase raw, const CaseFiles& files, const TaskTargets& targets) const;
 
   /// Versioned JSON that round-trips exactly. `from_text` throws InputError.
   std::string to_text() const;

@@ -1,3 +1,4 @@
+#include "train/config/task_rules.h"
 #include "train/data/data_spec.h"
 #include "train/run/json.h"
 
@@ -7,13 +8,12 @@ namespace {
 constexpr int kVersion = 1;
 constexpr size_t kMaxBytes = 1 << 20;
 // In the order of their enumerations.
-constexpr std::array kTasks = {"segmentation", "regression"};
 constexpr std::array kNormalizations = {"zscore", "percentile", "none"};
 constexpr std::array kSampleTypes = {"bit",    "uint8", "int8",    "uint16", "int16",
                                      "uint32", "int32", "float32", "float64"};
 
-template <class Enum, size_t kCount>
-Enum from_name(const Json& json, const std::array<const char*, kCount>& names) {
+template <class Enum, class Names>
+Enum from_name(const Json& json, const Names& names) {
   const std::string name = json;
   const auto found = std::find(names.begin(), names.end(), name);
   if (found == names.end()) fail<InputError>("the model's description of its data has the unknown word '{:.40}'", name);
@@ -31,7 +31,7 @@ DataSpec parse(const Json& json) {
   if (const int version = json.at("version"); version != kVersion) {
     fail<InputError>("the model describes its data in format {}, and this tapeline reads format {}", version, kVersion);
   }
-  DataSpec spec{from_name<Task>(json.at("task"), kTasks), json.at("dims"), json.at("in_channels"),
+  DataSpec spec{from_name<Task>(json.at("task"), task_names()), json.at("dims"), json.at("in_channels"),
                 from_name<Normalization>(json.at("normalize"), kNormalizations)};
   const Json &masks = json.at("masks"), &targets = json.at("targets");
   for (const Json& entry : masks.at("classes"))
@@ -45,6 +45,7 @@ DataSpec parse(const Json& json) {
                  targets.at("like_image"),
                  {targets.at("offset"), targets.at("scale")},
                  targets.at("peak")};
+  spec.channel_files = json.value("channel_files", spec.channel_files);
   return spec;
 }
 
@@ -52,8 +53,9 @@ bool is_consistent(const DataSpec& spec) {
   const TargetSpec& target = spec.target;
   const auto is_count = [](int64_t count) { return count >= 1 && count <= 65536; };
   return (spec.dims == 2 || spec.dims == 3) && is_count(spec.in_channels) && is_count(spec.out_channels()) &&
-         (spec.task == Task::Regression || (spec.classes.size() >= 2 && spec.classes.size() <= INT16_MAX)) &&
+         (!spec.learns_labels() || (spec.classes.size() >= 2 && spec.classes.size() <= INT16_MAX)) &&
          std::ssize(target.scaling.offset) == target.channels && std::ssize(target.scaling.scale) == target.channels &&
+         spec.learns_labels() == task_rules(spec.task).has_masks &&
          (!target.like_image || target.channels == spec.in_channels);
 }
 
@@ -69,10 +71,11 @@ std::string DataSpec::to_text() const {
                         {"like_image", target.like_image}, {"offset", target.scaling.offset},
                         {"scale", target.scaling.scale},   {"peak", target.peak}};
   const Json json = {{"version", kVersion},
-                     {"task", kTasks[static_cast<int>(task)]},
+                     {"task", task_rules(task).name},
                      {"dims", dims},
                      {"in_channels", in_channels},
                      {"normalize", kNormalizations[static_cast<int>(normalization)]},
+                     {"channel_files", channel_files},
                      {"masks", masks},
                      {"targets", targets}};
   return tapeline::to_text(json);

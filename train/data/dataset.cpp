@@ -2,59 +2,23 @@
 
 #include <xxhash.h>
 
-#include <cmath>
 #include <mutex>
 
 #include "framework/base/check.h"
 #include "framework/base/layout.h"
 #include "framework/base/text.h"
 #include "train/data/augment.h"
-#include "train/data/survey.h"
+#include "train/data/split.h"
 
 namespace tapeline {
 namespace {
 
 constexpr int64_t kForegroundPixelsKept = 256;
 
-/// Chosen by a hash of the stems: the same for every seed, and nearly the same after files are added.
-void hold_out(std::vector<Surveyed>& pairs, double share, Findings& findings) {
-  if (share == 0 || pairs.empty()) return;
-  if (pairs.size() == 1) {
-    findings.warnings.emplace_back("there is only one image, so none is held out for validation");
-    return;
-  }
-  std::vector<std::pair<uint64_t, size_t>> order;
-  order.reserve(pairs.size());
-  for (const Surveyed& pair : pairs)
-    order.emplace_back(XXH64(pair.files.stem.data(), pair.files.stem.size(), 0), order.size());
-  std::ranges::sort(order);
-  const auto wanted = static_cast<size_t>(std::floor(share * static_cast<double>(pairs.size()) + 0.5));
-  for (size_t i = 0; i < std::clamp<size_t>(wanted, 1, pairs.size() - 1); ++i) pairs[order[i].second].training = false;
-}
-
-std::vector<Surveyed> find_pairs(const DataConfig& data, Findings& findings) {
-  std::vector<Surveyed> pairs;
-  const auto add = [&](const Folders& folders, bool training) {
-    if (data.task == Task::Segmentation && folders.images == folders.targets) {
-      findings.problems.push_back(folders.images.string() +
-                                  ": is given for both images and targets; masks need a folder of their own");
-      return;
-    }
-    for (FilePair& files : pair_files(folders, findings)) pairs.push_back({std::move(files), training});
-  };
-  add(data.train, true);
-  if (const auto* folders = std::get_if<Folders>(&data.val)) {
-    add(*folders, false);
-  } else {
-    hold_out(pairs, std::get<double>(data.val), findings);
-  }
-  return pairs;
-}
-
 void check_against_config(const DataSpec& spec, const Config& config, Findings& findings) {
   const int64_t needed = spec.out_channels();
   if (needed == 0) return;
-  const char* what = spec.task == Task::Segmentation ? "classes, background included" : "target channels";
+  const char* what = spec.learns_labels() ? "classes, background included" : "target channels";
   if (config.model.out_channels.value_or(needed) != needed) {
     findings.problems.push_back(fmt::format("{} is {}, but the data has {} {}", config.where("model.out_channels"),
                                             *config.model.out_channels, needed, what));
@@ -66,20 +30,6 @@ void check_against_config(const DataSpec& spec, const Config& config, Findings& 
                                               config.where("loss.cross_entropy.class_weights"), given, needed, what));
     }
   }
-}
-
-void warn_of_leaks(const std::vector<Surveyed>& pairs, Findings& findings) {
-  std::map<uint64_t, const Surveyed*> training;
-  for (const Surveyed& pair : pairs) {
-    if (pair.training) training.emplace(pair.image_digest, &pair);
-  }
-  std::vector<std::string> names;
-  for (const Surveyed& pair : pairs) {
-    if (!pair.training && training.contains(pair.image_digest)) names.push_back(pair.files.image.filename().string());
-  }
-  if (!names.empty())
-    findings.warnings.push_back("some validation images are also training images, which flatters the score: " +
-                                join(names, ", ", 5));
 }
 
 /// Adds a mask to the summary if it is for training. Returns whether it has foreground.
@@ -105,7 +55,7 @@ void measure_sizes(const std::vector<DataFile>& files, DataSummary& summary) {
 }
 
 int64_t example_bytes(const DataSpec& spec, const Shape& size) {
-  return size.product() * (4 * spec.in_channels + (spec.task == Task::Segmentation ? 2 : 4 * spec.target.channels));
+  return size.product() * (4 * spec.in_channels + (spec.learns_labels() ? 2 : 4 * spec.target.channels));
 }
 
 /// Evenly spaced among each class's pixels.
@@ -154,20 +104,17 @@ class Dataset::Cache {
   std::pair<const DataFile*, std::shared_ptr<const Example>> latest_;
 };
 
-Dataset::Dataset(const Config& config, int threads) : cache_(std::make_unique<Cache>(config.data)) {
+Dataset::Dataset(const Config& config, const TaskTargets& task, int threads)
+    : task_(&task), cache_(std::make_unique<Cache>(config.data)) {
   spec_ = {.task = config.data.task,
            .dims = static_cast<int>(config.model.dims),
            .normalization = config.data.normalize,
            .classes = {{}, config.data.ignore, config.data.threshold}};
   Findings findings;
-  const std::vector<Surveyed> pairs = survey(find_pairs(config.data, findings), spec_, threads, findings);
+  const std::vector<Surveyed> pairs = survey(find_pairs(config.data, findings), spec_, task, threads, findings);
   if (!pairs.empty()) {
     spec_.in_channels = choose_channels(pairs, config, findings);
-    if (spec_.task == Task::Segmentation) {
-      spec_.classes = choose_classes(pairs, config, findings);
-    } else {
-      spec_.target = choose_targets(pairs, config, spec_.in_channels, findings);
-    }
+    task.fit(pairs, config, spec_, findings);
     check_against_config(spec_, config, findings);
     if (spec_.dims == 3 && std::ranges::all_of(pairs, [](const Surveyed& pair) { return pair.size[0] == 1; })) {
       findings.problems.push_back(fmt::format("{} is 3, but every image in {} has a single slice",
@@ -207,10 +154,10 @@ Dataset::~Dataset() = default;
 std::shared_ptr<const Example> Dataset::example(Split split, int64_t index) const {
   const DataFile& file = files(split).at(index);
   if (auto cached = cache_->find(&file)) return cached;
-  RawPair pair = spec_.read_pair(file);
+  RawCase pair = spec_.read_case(file);
   if (digest_of(pair) != file.digest)
-    fail<InputError>("{} or {} has changed since the run began", file.image.string(), file.target.string());
-  const auto example = std::make_shared<Example>(spec_.make_example(std::move(pair), file));
+    fail<InputError>("{} or {} has changed since the run began", file.images[0].string(), file.targets[0].string());
+  const auto example = std::make_shared<Example>(spec_.make_example(std::move(pair), file, *task_));
   if (split == Split::Train) {
     if (changes_intensity(cache_->config.augment)) example->statistics = measure_channels(example->image);
     if (cache_->config.foreground_share > 0)

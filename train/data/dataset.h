@@ -2,13 +2,13 @@
 
 #include <memory>
 
-#include "train/data/data_spec.h"
+#include "train/data/task_targets.h"
 
 namespace tapeline {
 
 enum class Split { Train, Val };
 
-struct DataFile : FilePair {
+struct DataFile : CaseFiles {
   Shape size;
   bool has_foreground = false;
   uint64_t digest = 0;  ///< Of the decoded image and target.
@@ -32,7 +32,7 @@ struct DataSummary {
 class Dataset {
  public:
   /// Reads every file once. Throws one InputError that lists every problem.
-  Dataset(const Config& config, int threads);
+  Dataset(const Config& config, const TaskTargets& task, int threads);
   ~Dataset();
 
   const DataSpec& spec() const { return spec_; }
@@ -46,6 +46,7 @@ class Dataset {
  private:
   class Cache;
 
+  const TaskTargets* task_;
   DataSpec spec_;
   DataSummary summary_;
   std::array<std::vector<DataFile>, 2> files_;

@@ -104,7 +104,7 @@ void Findings::fail_on_problems() const {
     fail<InputError>("the data has {} problems:\n  {}", problems.size(), join(problems, "\n  ", kMaxListed));
 }
 
-std::vector<FilePair> pair_files(const Folders& folders, Findings& findings) {
+std::vector<CaseFiles> find_cases(const Folders& folders, Findings& findings) {
   const Side images(folders.images, findings), targets(folders.targets, findings);
   if (images.files.empty() || targets.files.empty()) return {};
   const auto [image_affix, target_affix] = best_affixes(images, targets);
@@ -113,12 +113,15 @@ std::vector<FilePair> pair_files(const Folders& folders, Findings& findings) {
                                          images.pattern(image_affix), targets.pattern(target_affix),
                                          folders.targets.string()));
   }
-  std::map<std::string, FilePair> by_stem;
+  struct Pair {
+    fs::path image, target;
+  };
+  std::map<std::string, Pair> by_stem;
   for (size_t i = 0; i < images.files.size(); ++i)
     by_stem[std::string(image_affix.strip(images.stems[i]))].image = images.files[i];
   for (size_t i = 0; i < targets.files.size(); ++i)
     by_stem[std::string(target_affix.strip(targets.stems[i]))].target = targets.files[i];
-  std::vector<FilePair> pairs;
+  std::vector<CaseFiles> pairs;
   for (const auto& [stem, pair] : by_stem) {
     if (pair.target.empty()) {
       findings.problems.push_back(
@@ -126,10 +129,21 @@ std::vector<FilePair> pair_files(const Folders& folders, Findings& findings) {
     } else if (pair.image.empty()) {
       findings.problems.push_back(fmt::format("{}: has no image in {}", pair.target.string(), folders.images.string()));
     } else {
-      pairs.push_back({stem, pair.image, pair.target});
+      pairs.push_back({stem, {pair.image}, {pair.target}});
     }
   }
   return pairs;
+}
+
+std::vector<CaseFiles> find_inputs(const std::vector<fs::path>& inputs,
+                                   const std::vector<std::string>& /*channel_files*/, Findings& findings) {
+  std::vector<CaseFiles> cases;
+  for (const fs::path& input : inputs) {
+    const std::vector<fs::path> found = fs::is_directory(input) ? list_images(input) : std::vector{input};
+    if (found.empty()) findings.problems.push_back(input.string() + ": holds no images");
+    for (const fs::path& file : found) cases.push_back({image_stem(file), {file}});
+  }
+  return cases;
 }
 
 }  // namespace tapeline

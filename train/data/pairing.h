@@ -4,10 +4,16 @@
 
 namespace tapeline {
 
-struct FilePair {
-  std::string stem;  ///< What the two names share.
-  std::filesystem::path image;
-  std::filesystem::path target;
+/// The files of one case.
+struct CaseFiles {
+  /// It may hold slashes, for subfolders.
+  std::string name;
+  /// Their channels are joined in this order.
+  std::vector<std::filesystem::path> images;
+  /// If there are several, each is one object.
+  std::vector<std::filesystem::path> targets;
+  /// If there is one, only its pixels that are not 0 count.
+  std::filesystem::path scored;
 };
 
 /// What a look at the data has to tell its user.
@@ -21,7 +27,11 @@ struct Findings {
   void fail_on_problems() const;
 };
 
-/// The pairs in byte order of their stems. Missing folders, orphans and duplicates become problems.
-std::vector<FilePair> pair_files(const Folders& folders, Findings& findings);
+/// In byte order of their names. Missing folders, orphans and duplicates become problems.
+std::vector<CaseFiles> find_cases(const Folders& folders, Findings& findings);
+
+/// The cases, without targets, in the files and folders that a user gives a model. What is missing becomes a problem.
+std::vector<CaseFiles> find_inputs(const std::vector<std::filesystem::path>& inputs,
+                                   const std::vector<std::string>& channel_files, Findings& findings);
 
 }  // namespace tapeline

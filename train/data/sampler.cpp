@@ -51,7 +51,7 @@ void Sampler::fill(Batch& batch, int64_t first, int64_t count) const {
   TAPELINE_CHECK(first >= 0 && count > 0, "Sampler: cannot make {} samples from position {}", count, first);
   const DataSpec& spec = dataset_->spec();
   const int64_t pixels = count * patch_.product();
-  const bool masks = spec.task == Task::Segmentation;
+  const bool masks = spec.learns_labels();
   batch.first = first;
   batch.images.resize(pixels * spec.in_channels);
   batch.labels.resize(masks ? pixels : 0);

@@ -7,7 +7,7 @@ namespace tapeline {
 
 /// Enough to decide on classes and scaling without the pixels.
 struct Surveyed {
-  FilePair files;
+  CaseFiles files;
   bool training = true;
   Shape size;
   int64_t channels = 0;
@@ -26,15 +26,16 @@ struct Surveyed {
   std::vector<ChannelStatistics> target_statistics;
 };
 
-uint64_t digest_of(const RawPair& pair);
+uint64_t digest_of(const RawCase& pair);
 
 /// Reads the pairs on several threads. Those that cannot be read are left out, and become problems.
-std::vector<Surveyed> survey(std::vector<Surveyed> pairs, const DataSpec& spec, int threads, Findings& findings);
+std::vector<Surveyed> survey(std::vector<Surveyed> pairs, const DataSpec& spec, const TaskTargets& task, int threads,
+                             Findings& findings);
 
 /// The config's classes, or a guess. Empty if a guess is refused.
 ClassMap choose_classes(const std::vector<Surveyed>& pairs, const Config& config, Findings& findings);
 int64_t choose_channels(const std::vector<Surveyed>& pairs, const Config& config, Findings& findings);
-TargetSpec choose_targets(const std::vector<Surveyed>& pairs, const Config& config, int64_t in_channels,
-                          Findings& findings);
+/// The number of channels that most files have, where grey among RGB is RGB.
+int64_t usual_channels(const std::map<int64_t, int64_t>& files_with);
 
 }  // namespace tapeline

@@ -2,7 +2,6 @@
 
 #include <tapeline/autograd.h>
 #include <tapeline/execution.h>
-#include <tapeline/math.h>
 #include <tapeline/ops.h>
 
 #include <cmath>
@@ -98,23 +97,12 @@ class Band {
   int64_t first_pixel_ = 0;
 };
 
-void append_classes(std::span<const float> logits, int64_t classes, bool with_probabilities, ModelOutput& output) {
-  for (auto first = logits.begin(); first != logits.end(); first += classes) {
-    const auto largest = std::max_element(first, first + classes);
-    output.labels.push_back(static_cast<int16_t>(largest - first));
-    if (!with_probabilities) continue;
-    float total = 0;
-    for (int64_t c = 0; c < classes; ++c) total += output.values.emplace_back(math::exp(first[c] - *largest));
-    std::for_each(output.values.end() - classes, output.values.end(), [total](float& value) { value /= total; });
-  }
-}
-
 }  // namespace
 
 Inference::Inference(Model& model, const DataSpec& spec, const PredictOptions& options,
                      std::optional<int64_t> max_tile_pixels)
     : model_(&model),
-      task_(spec.task),
+      spec_(spec),
       out_channels_(spec.out_channels()),
       options_(options),
       autocast_(autocast_options({options.precision}, options.device)),
@@ -128,8 +116,8 @@ Inference::Inference(Model& model, const DataSpec& spec, const PredictOptions& o
   if (options.memory_mib < 1 || options.memory_mib > (int64_t{1} << 32)) {
     fail<InputError>("the memory limit must be from 1 to 2^32 MiB, not {}", options.memory_mib);
   }
-  if (options.probabilities && task_ != Task::Segmentation) {
-    fail<InputError>("a regression model has no probability maps");
+  if (options.probabilities && !spec.learns_labels()) {
+    fail<InputError>("a {} model has no probability maps", task_rules(spec.task).name);
   }
 }
 
@@ -160,7 +148,7 @@ Tensor Inference::forward_with_flips(const Tensor& tile) const {
 }
 
 bool Inference::fits_memory(const Shape& tile, const Image& image) {
-  const bool keeps_values = task_ == Task::Regression || options_.probabilities;
+  const bool keeps_values = !spec_.learns_labels() || options_.probabilities;
   const int64_t held = image.pixels() * (kFloatBytes * (image.channels + (keeps_values ? out_channels_ : 0)) + 2);
   const int64_t limit = options_.memory_mib << 20;
   // An image that takes most of the limit by itself still gets tiles of a useful size.
@@ -190,15 +178,11 @@ Shape Inference::choose_tile(const Image& image) {
 ModelOutput Inference::run(const Image& image, const std::function<void(double)>& progress) {
   const Grid grid = make_grid(image.size, choose_tile(image), model_->total_stride());
   ModelOutput output;
-  if (task_ == Task::Segmentation) output.labels.reserve(image.pixels());
-  if (task_ == Task::Regression || options_.probabilities) output.values.reserve(image.pixels() * out_channels_);
+  if (spec_.learns_labels()) output.labels.reserve(image.pixels());
+  if (!spec_.learns_labels() || options_.probabilities) output.values.reserve(image.pixels() * out_channels_);
   const auto take = [&](std::span<const float> values) {
     output.finite &= std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
-    if (task_ == Task::Segmentation) {
-      append_classes(values, out_channels_, options_.probabilities, output);
-    } else {
-      output.values.insert(output.values.end(), values.begin(), values.end());
-    }
+    task_definition(spec_.task).decode(values, spec_, options_.probabilities, output);
   };
 
   // One buffer for all tiles, in and out: fresh memory costs more than the copies do.

@@ -4,18 +4,9 @@
 #include <tapeline/model.h>
 #include <tapeline/predictor.h>
 
-#include "train/data/data_spec.h"
+#include "train/tasks/task.h"
 
 namespace tapeline {
-
-/// A model's answer for one image.
-struct ModelOutput {
-  /// Segmentation: a class for each pixel.
-  std::vector<int16_t> labels;
-  /// Channels-last: a regression's outputs in the model's units, or the classes' probabilities if asked for.
-  std::vector<float> values;
-  bool finite = true;
-};
 
 /// Runs a model over images of any size: padded to its stride, and in blended tiles where they are too large.
 class Inference {
@@ -36,7 +27,7 @@ class Inference {
   Tensor forward_with_flips(const Tensor& tile) const;
 
   Model* model_;
-  Task task_;
+  DataSpec spec_;
   int64_t out_channels_;
   PredictOptions options_;
   AutocastOptions autocast_;

@@ -6,8 +6,8 @@
 #include "framework/base/check.h"
 #include "framework/base/files.h"
 #include "train/config/engine_settings.h"
+#include "train/inference/inference.h"
 #include "train/inference/model_file.h"
-#include "train/inference/scoring.h"
 #include "train/run/folder.h"
 
 namespace tapeline {
@@ -26,17 +26,6 @@ LoadedModel load_to_device(const fs::path& model, const Device& device) {
   LoadedModel loaded = load_model(fs::is_directory(model) ? RunFolder(model).preferred_model() : model);
   loaded.model->to(device);
   return loaded;
-}
-
-std::vector<fs::path> expand_folders(const std::vector<fs::path>& inputs) {
-  std::vector<fs::path> files;
-  for (const fs::path& input : inputs) {
-    if (!fs::exists(input)) fail<InputError>("{}: does not exist", input.string());
-    const std::vector<fs::path> found = fs::is_directory(input) ? list_images(input) : std::vector{input};
-    if (found.empty()) fail<InputError>("{}: holds no images", input.string());
-    files.insert(files.end(), found.begin(), found.end());
-  }
-  return files;
 }
 
 /// A result's extension is known only once it is made, so no input may lie in a folder that results go to.
@@ -88,6 +77,11 @@ struct Predictor::State {
         inference(*loaded.model, loaded.description.data, options) {}
 
   const DataSpec& spec() const { return loaded.description.data; }
+  const TaskDefinition& task() const { return task_definition(spec().task); }
+
+  Example read(const CaseFiles& files, std::vector<std::string>* warnings = nullptr) const {
+    return spec().make_example(spec().read_case(files, warnings), files, task());
+  }
 
   ModelOutput run(const Example& input, const std::string& name, Monitor& monitor = Monitor::silent(), size_t index = 0,
                   size_t count = 1) {
@@ -104,14 +98,12 @@ struct Predictor::State {
 
   Prediction finish(ModelOutput output, Example input) const {
     input.image.values = std::vector<float>();
-    if (spec().task == Task::Regression) return {spec().regression_result(std::move(output.values), input)};
-    const Image& image = input.image;
-    Prediction prediction{spec().classes.encode(output.labels, image.size, image.source)};
+    Image probabilities;
     if (options.probabilities) {
-      prediction.probabilities = {image.size, spec().classes.size(), std::move(output.values), SampleType::Float32,
-                                  {},         image.source};
+      probabilities = {input.image.size,  spec().out_channels(), std::move(output.values), SampleType::Float32, {},
+                       input.image.source};
     }
-    return prediction;
+    return {task().result(std::move(output), spec(), input), std::move(probabilities)};
   }
 
   Prediction predict(Example input, const std::string& name) {
@@ -141,12 +133,16 @@ Prediction Predictor::predict(Image image) {
 }
 
 Prediction Predictor::predict(const fs::path& file) {
-  return state_->predict(state_->spec().read_input(file), file.string());
+  return state_->predict(state_->read({"", {file}}), file.string());
 }
 
 std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inputs, const fs::path& out,
                                                Monitor& monitor) {
-  const std::vector<fs::path> files = expand_folders(inputs);
+  Findings findings;
+  const std::vector<CaseFiles> cases = find_inputs(inputs, state_->spec().channel_files, findings);
+  findings.fail_on_problems();
+  std::vector<fs::path> files(cases.size());
+  std::ranges::transform(cases, files.begin(), [](const CaseFiles& each) { return each.images[0]; });
   std::vector<fs::path> folders = {out};
   if (state_->options.probabilities) folders.push_back(out / kProbabilitiesFolder);
   require_separate_outputs(files, folders);
@@ -163,7 +159,7 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
     for (; std::ssize(pending) > most; pending.pop_front()) written.push_back(pending.front().get());
   };
   for_each_example(
-      files.size(), [&](size_t index, auto* warnings) { return state_->spec().read_input(files[index], warnings); },
+      files.size(), [&](size_t index, auto* warnings) { return state_->read(cases[index], warnings); },
       [&](size_t index, Example& input, bool is_small) {
         ModelOutput output = state_->run(input, files[index].string(), monitor, index, files.size());
         const int64_t values = input.image.pixels() * std::max(input.image.channels, state_->spec().out_channels());
@@ -178,20 +174,20 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
 
 Evaluation Predictor::evaluate(const Folders& folders, Monitor& monitor) {
   Findings findings;
-  const std::vector<FilePair> pairs = pair_files(folders, findings);
+  const std::vector<CaseFiles> pairs = find_cases(folders, findings);
   findings.fail_on_problems();
   for (const std::string& note : findings.notes) monitor.note(note);
   for (const std::string& warning : findings.warnings) monitor.warning(warning);
 
   std::vector<ImageScore> scores;
   for_each_example(
-      pairs.size(), [&](size_t index, auto* warnings) { return state_->spec().read_example(pairs[index], warnings); },
+      pairs.size(), [&](size_t index, auto* warnings) { return state_->read(pairs[index], warnings); },
       [&](size_t index, Example& example, bool) {
-        const ModelOutput output = state_->run(example, pairs[index].image.string(), monitor, index, pairs.size());
-        scores.push_back(score_image(pairs[index].stem, state_->spec(), example, output));
+        const ModelOutput output = state_->run(example, pairs[index].images[0].string(), monitor, index, pairs.size());
+        scores.emplace_back(state_->task().score(output, state_->spec(), example)).name = pairs[index].name;
       },
       monitor);
-  return summarize(state_->spec(), std::move(scores));
+  return {state_->task().summarize(scores, state_->spec()), std::move(scores)};
 }
 
 }  // namespace tapeline

@@ -11,6 +11,7 @@
 #include "framework/base/text.h"
 #include "train/distributed/process_group.h"
 #include "train/run/file_digest.h"
+#include "train/tasks/task.h"
 
 namespace tapeline {
 namespace {
@@ -72,7 +73,8 @@ Job::Job(const Config& given, Monitor& monitor)
                      [&] { losses_.emplace_back(term.weight, losses().at(term.type)(term.options)); });
   }
   problems.attempt(config_.where("optimizer"), [&] { make_optimizer({zeros({1}).set_requires_grad()}); });
-  problems.attempt("", [&] { dataset_ = std::make_unique<Dataset>(config_, thread_count()); });
+  problems.attempt(
+      "", [&] { dataset_ = std::make_unique<Dataset>(config_, task_definition(config_.data.task), thread_count()); });
 
   // Without data, guessed channel counts still show the model's own problems.
   ModelConfig& model = config_.model;
@@ -94,9 +96,7 @@ Job::Job(const Config& given, Monitor& monitor)
 
 void Job::resolve(int64_t stride) {
   if (config_.data.patch.empty()) config_.data.patch = dataset_->auto_patch(stride);
-  if (config_.data.task == Task::Segmentation && !config_.data.threshold) {
-    config_.data.classes = dataset_->spec().classes.classes;
-  }
+  if (!config_.data.threshold) config_.data.classes = dataset_->spec().classes.classes;
   std::optional<bool>& scales = config_.precision.grad_scaler.enabled;
   scales = scales.value_or(autocast_.dtype == DType::Float16);
 

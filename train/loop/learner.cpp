@@ -66,7 +66,7 @@ void Learner::rehearse() {
   const int64_t pixels = micro_batch_size_ * job_->config().data.patch.product();
   Batch blank;
   blank.images.resize(pixels * spec.in_channels);
-  if (spec.task == Task::Segmentation) {
+  if (spec.learns_labels()) {
     blank.labels.resize(pixels);
   } else {
     blank.targets.resize(pixels * spec.out_channels());
@@ -121,7 +121,7 @@ PassResult Learner::pass(const Batch& batch) {
   Shape shape = config.data.patch;
   shape.insert(0, micro_batch_size_);
   LossInput input;
-  if (config.data.task == Task::Segmentation) {
+  if (!batch.labels.empty()) {
     input.target = Tensor::from(batch.labels, shape, device);
   } else {
     input.target = to_batch(batch.targets, shape, device);

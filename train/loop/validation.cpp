@@ -1,6 +1,6 @@
 #include "train/loop/validation.h"
 
-#include "train/inference/scoring.h"
+#include "train/inference/inference.h"
 
 namespace tapeline {
 namespace {
@@ -22,7 +22,9 @@ Validation run_validation(const Job& job, const Learner& learner, Monitor& monit
 
   const Dataset& dataset = job.dataset();
   const std::vector<DataFile>& files = dataset.files(Split::Val);
-  Inference inference(model, dataset.spec(), {.device = job.device()}, max_tile_pixels(job.config()));
+  const DataSpec& spec = dataset.spec();
+  const TaskDefinition& task = task_definition(spec.task);
+  Inference inference(model, spec, {.device = job.device()}, max_tile_pixels(job.config()));
   Validation validation;
   std::vector<ImageScore> scores;
   for (int64_t index = 0; index < std::ssize(files); ++index) {
@@ -31,12 +33,15 @@ Validation run_validation(const Job& job, const Learner& learner, Monitor& monit
       monitor.progressed(static_cast<double>(index) + share, std::ssize(files));
     });
     validation.finite &= output.finite;
-    validation.gallery.offer(scores.emplace_back(score_image(files[index].stem, dataset.spec(), *example, output)),
-                             *example, output);
+    scores.emplace_back(task.score(output, spec, *example)).name = files[index].name;
+    validation.gallery.offer(scores.back(), [&] {
+      return Scene{example->image, task.draw(example->labels, example->targets, spec, *example),
+                   task.draw(output.labels, output.values, spec, *example)};
+    });
   }
   model.train();
   if (!validation.finite) monitor.warning("the model's output is not finite for some validation images");
-  validation.evaluation = summarize(dataset.spec(), std::move(scores));
+  validation.evaluation = {task.summarize(scores, spec), std::move(scores)};
   return validation;
 }
 

@@ -8,11 +8,11 @@ namespace {
 constexpr size_t kKeptAtEachEnd = 3;
 constexpr int64_t kLongestSide = 320;
 
-int64_t busiest_slice(const Example& example) {
-  const int64_t depth = example.image.size[0], area = example.image.size.from(1).product();
+int64_t busiest_slice(const Scene& scene) {
+  const int64_t depth = scene.input.size[0], area = scene.input.size.from(1).product();
   int64_t busiest = depth / 2, most = 0;
-  for (int64_t slice = 0; slice < depth && !example.labels.empty(); ++slice) {
-    const auto first = example.labels.begin() + slice * area;
+  for (int64_t slice = 0; slice < depth && !scene.target.labels.empty(); ++slice) {
+    const auto first = scene.target.labels.begin() + slice * area;
     const int64_t count = std::count_if(first, first + area, [](int16_t label) { return label > 0; });
     if (count > most) std::tie(busiest, most) = std::pair(slice, count);
   }
@@ -75,21 +75,22 @@ Image overlaid(Image panel, const View& view, const std::vector<int16_t>& labels
   return panel;
 }
 
-Preview make_preview(const ImageScore& score, const Example& example, const ModelOutput& output) {
-  const Image& image = example.image;
+Preview make_preview(const ImageScore& score, const Scene& scene) {
+  const Image& image = scene.input;
   Preview preview{score.name, score.score.value_or(0)};
-  if (image.size.size() == 3) preview.slice = busiest_slice(example);
+  if (image.size.size() == 3) preview.slice = busiest_slice(scene);
   const View view(image.size, preview.slice.value_or(0));
   const Image raw = view.show(image.values, image.channels);
   const Image input = stretched(raw, raw.values);
-  if (!example.labels.empty()) {
-    preview.panels = {input, overlaid(input, view, example.labels), overlaid(input, view, output.labels)};
+  if (!scene.target.labels.empty()) {
+    preview.panels = {input, overlaid(input, view, scene.target.labels),
+                      overlaid(input, view, scene.prediction.labels)};
     return preview;
   }
-  const int64_t channels = std::ssize(example.targets) / image.pixels();
-  const Image target = view.show(example.targets, channels);
+  const int64_t channels = scene.target.image.channels;
+  const Image target = view.show(scene.target.image.values, channels);
   preview.panels = {input, stretched(target, target.values),
-                    stretched(view.show(output.values, channels), target.values)};
+                    stretched(view.show(scene.prediction.image.values, channels), target.values)};
   return preview;
 }
 
@@ -111,12 +112,12 @@ Color class_color(int64_t label) {
   return kColors[(label - 1) % kColors.size()];
 }
 
-void Gallery::offer(const ImageScore& score, const Example& example, const ModelOutput& output) {
+void Gallery::offer(const ImageScore& score, const std::function<Scene()>& scene) {
   if (!score.score || std::isnan(*score.score)) return;
   const auto place = std::find_if(kept_.begin(), kept_.end(), [&](const Preview& p) { return p.score > *score.score; });
   const bool is_full = kept_.size() == 2 * kKeptAtEachEnd;
   if (is_full && place == kept_.begin() + kKeptAtEachEnd) return;
-  kept_.insert(place, make_preview(score, example, output));
+  kept_.insert(place, make_preview(score, scene()));
   if (is_full) kept_.erase(kept_.begin() + kKeptAtEachEnd);
 }
 

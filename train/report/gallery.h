@@ -1,6 +1,8 @@
 #pragma once
 
-#include "train/inference/inference.h"
+#include <functional>
+
+#include "train/tasks/task.h"
 
 namespace tapeline {
 
@@ -19,7 +21,8 @@ struct Preview {
 /// Keeps previews of the best and worst images that it is offered.
 class Gallery {
  public:
-  void offer(const ImageScore& score, const Example& example, const ModelOutput& output);
+  /// Calls `scene` only if it keeps the image.
+  void offer(const ImageScore& score, const std::function<Scene()>& scene);
 
   /// Each starts at its extreme, and no image is in both.
   std::vector<const Preview*> worst() const;

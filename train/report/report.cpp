@@ -4,8 +4,6 @@
 
 #include <cmath>
 
-#include "train/inference/scoring.h"
-
 namespace tapeline {
 namespace {
 
@@ -139,11 +137,11 @@ std::string Report::html(const std::string& title, const Config& config, const R
   if (skipped_steps_ > 0) page += fact("Skipped steps", std::to_string(skipped_steps_));
 
   page += "</div>\n<div class=\"charts\">";
-  const auto chart = [&](const char* heading, const Curve& curve) {
+  const auto chart = [&](const std::string& heading, const Curve& curve) {
     if (!curve.empty()) page += fmt::format("<div><h2>{}</h2>{}</div>\n", heading, curve.svg(config.train.steps));
   };
   chart("Training loss", loss_);
-  chart(latest.metric == "psnr" ? "Validation PSNR (dB)" : "Validation Dice", score_);
+  if (record.last) chart("Validation " + find_metric(record.last->metric).heading(), score_);
   if (config.schedule.type != "constant" || config.schedule.warmup_steps > 0) chart("Learning rate", lr_);
   if (config.precision.grad_scaler.enabled.value_or(false)) chart("Loss scale (log₂)", log_scale_);
   page += "</div>\n" + class_table(latest);

@@ -29,9 +29,9 @@ TAPELINE_JSON(StepRecord, step, loss, lr, loss_scale, skipped, fingerprint)
 static void from_json(const Json& json, ValidationRecord& record) {
   const Json& scores = json.at("val");
   json.at("step").get_to(record.step);
-  record.metric = scores.contains("psnr") ? "psnr" : "dice";
+  record.metric = scores.is_object() && !scores.empty() ? scores.begin().key() : "";  // It is written first.
   with_nan_for_null(scores).at(record.metric).get_to(record.score);
-  if (record.metric == "psnr") return;
+  if (!scores.contains("classes")) return;
   scores.at("iou").get_to(record.iou);
   scores.at("classes").get_to(record.classes);
 }
@@ -40,7 +40,7 @@ std::string to_string(RunStatus status) { return std::string(kStatusNames[static
 
 void to_json(Json& json, const Scores& scores) {
   json = {{scores.metric, scores.score}};
-  if (scores.metric == "psnr") return;
+  if (scores.classes.empty()) return;
   json["iou"] = scores.iou;
   json["classes"] = scores.classes;
 }

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <tapeline/config.h>
+
+namespace tapeline {
+
+/// The part of a task that a config needs. train/tasks/task.h has the whole, and the list behind these functions.
+struct TaskRules {
+  std::string name;
+  std::vector<LossTerm> default_loss;
+  /// Whether its target files are masks, so that class settings and losses on labels apply.
+  bool has_masks = false;
+};
+
+const TaskRules& task_rules(Task task);
+/// In the order of the enumeration.
+std::vector<std::string> task_names();
+
+}  // namespace tapeline

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "train/config/task_rules.h"
+#include "train/data/survey.h"
+
+namespace tapeline {
+
+/// The part of a task that a Dataset needs: how target files become what a model learns.
+class TaskTargets : public TaskRules {
+ public:
+  explicit TaskTargets(TaskRules rules) : TaskRules(std::move(rules)) {}
+  virtual ~TaskTargets() = default;
+
+  /// Notes what `fit` needs to know of one case.
+  virtual void survey(const RawCase& raw, const DataSpec& spec, Surveyed& found) const = 0;
+  /// Chooses `spec.classes`, if the model learns labels, or else `spec.target`.
+  virtual void fit(const std::vector<Surveyed>& cases, const Config& config, DataSpec& spec,
+                   Findings& findings) const = 0;
+  /// Fills in the example's `labels`, or else its `targets`.
+  virtual void encode(Image target, const DataSpec& spec, Example& example) const = 0;
+};
+
+}  // namespace tapeline

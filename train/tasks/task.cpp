@@ -1,0 +1,40 @@
+#include "train/tasks/task.h"
+
+#include "framework/base/check.h"
+
+namespace tapeline {
+
+const TaskDefinition& segmentation_task();
+const TaskDefinition& regression_task();
+
+namespace {
+
+/// In the order of the enumeration.
+constexpr std::array kTasks = {segmentation_task, regression_task};
+
+}  // namespace
+
+const TaskDefinition& task_definition(Task task) { return kTasks.at(static_cast<size_t>(task))(); }
+const TaskRules& task_rules(Task task) { return task_definition(task); }
+
+std::vector<std::string> task_names() {
+  std::vector<std::string> names(kTasks.size());
+  std::ranges::transform(kTasks, names.begin(), [](auto task) { return task().name; });
+  return names;
+}
+
+const Metric& find_metric(const std::string& key) {
+  for (const auto task : kTasks) {
+    if (task().metric.key == key) return task().metric;
+  }
+  fail<InputError>("there is no score named '{:.40}'", key);
+}
+
+std::string describe_score(const std::string& metric, double score) {
+  const Metric& found = find_metric(metric);
+  return fmt::format("{} {:.{}f}{}{}", found.name, score, found.decimals, found.unit.empty() ? "" : " ", found.unit);
+}
+
+std::string format_score(const std::optional<double>& score) { return score ? fmt::format("{:.4f}", *score) : "-"; }
+
+}  // namespace tapeline

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <tapeline/scores.h>
+
+#include "train/data/task_targets.h"
+
+namespace tapeline {
+
+/// A model's answer for one image.
+struct ModelOutput {
+  /// A class for each pixel, if the task has classes.
+  std::vector<int16_t> labels;
+  /// Channels-last: a regression's outputs, or the classes' probabilities if asked for.
+  std::vector<float> values;
+  bool finite = true;
+};
+
+/// What a picture shows of a target or a prediction: labels to tint the input with, or else an image.
+struct Layer {
+  std::vector<int16_t> labels;
+  Image image;
+};
+
+/// The pictures of one case, all of one size.
+struct Scene {
+  Image input;
+  Layer target;
+  Layer prediction;
+};
+
+/// The score by which a task's models are ranked.
+struct Metric {
+  std::string key;  ///< In JSON, and in `Scores::metric`.
+  std::string name;
+  std::string unit;
+  int decimals = 4;
+
+  /// As "Dice" or "PSNR (dB)".
+  std::string heading() const { return unit.empty() ? name : name + " (" + unit + ")"; }
+};
+
+/// All that differs between tasks. A new one is a file that implements this, a line in task.cpp's list, and a value
+/// of `Task`.
+class TaskDefinition : public TaskTargets {
+ public:
+  TaskDefinition(TaskRules rules, Metric metric) : TaskTargets(std::move(rules)), metric(std::move(metric)) {}
+
+  /// Appends the answer for some pixels, from the network's channels-last `outputs`.
+  virtual void decode(std::span<const float> outputs, const DataSpec& spec, bool probabilities,
+                      ModelOutput& output) const = 0;
+  /// What is written. It does not need the input's values, which may be freed first.
+  virtual Image result(ModelOutput output, const DataSpec& spec, const Example& input) const = 0;
+  /// Leaves the name empty.
+  virtual ImageScore score(const ModelOutput& output, const DataSpec& spec, const Example& example) const = 0;
+  virtual Scores summarize(const std::vector<ImageScore>& images, const DataSpec& spec) const = 0;
+  /// How labels or values, a target's or a model's, are drawn.
+  virtual Layer draw(std::span<const int16_t> labels, std::span<const float> values, const DataSpec& spec,
+                     const Example& example) const = 0;
+
+  const Metric metric;
+};
+
+const TaskDefinition& task_definition(Task task);
+/// Throws InputError if no task has it.
+const Metric& find_metric(const std::string& key);
+
+/// As "Dice 0.9132" or "PSNR 31.20 dB".
+std::string describe_score(const std::string& metric, double score);
+/// With four decimals, or "-" for none.
+std::string format_score(const std::optional<double>& score);
+
+}  // namespace tapeline
