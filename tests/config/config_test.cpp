@@ -87,6 +87,13 @@ TEST(Config, FaultsNameTheirLineAndCause) {
       {"loss: [dice, Dice]", "twice"},
       {"  patch: [8, 8, 8]", "model.dims is 2"},
       {"  classes: [0, 1, 1]", "has 1 twice"},
+      {"  classes: [0, {values: [1, 0]}]", "has 0 twice"},
+      {"  ignore: {values: []}", "data.ignore must be"},
+      {"  normalize: {mean: 1, std: 0}", "std > 0"},
+      {"  normalize: {mean: [1, 2], std: [1, 2, 3]}", "data.normalize must be"},
+      {"  normalize: {clip: [2, 1]}", "data.normalize must be"},
+      {"  spacing: [1, 1, 1]", "2 axes"},
+      {"  val: {images: a/{id}.png}", "put a pattern in quotes"},
       {"  val: {images: v}", "data.val must be given as"},
       {"seed: [1", "not valid YAML"},
       {"seed: &s [*s]", "its own anchor"},
@@ -157,6 +164,30 @@ TEST(Config, ResolvedTextRoundTripsExactly) {
     EXPECT_EQ(std::get<Folders>(again.data.val).images, "/project/x/q\"\\ \n#ü");
     EXPECT_EQ(to_yaml(again), to_yaml(config));
   }
+}
+
+TEST(Config, DataKeysHaveSeveralFormsAndRoundTrip) {
+  const Config given = parse(
+      "  classes: {a: 0, b: {values: [1, [1, 2, 3]]}}\n  ignore: {values: [8, 9]}\n  spacing: 1.5\n  nodata: .NaN\n"
+      "  normalize: [CT, {mean: [1, 2], std: 4, clip: [-1, 7]}]\n  axes: stored\n  slices: yes\n  mask_channel: 0",
+      {"data.train.images=['/{id}/a.png', '/{id}/b.png']", "data.train.scored={id}/*.gif", "data.group_by=[a-z]+"});
+  for (const DataConfig& d : {given.data, parse_config(to_yaml(given), "/elsewhere/config.yaml").data}) {
+    EXPECT_EQ(d.train.images, "/{id}/a.png");
+    EXPECT_THAT(d.train.more_images, ElementsAre("/{id}/b.png"));
+    EXPECT_EQ(d.train.scored, std::filesystem::current_path() / "{id}/*.gif");
+    EXPECT_EQ(d.classes.at(1), (ClassEntry{1, "b", {Color{1, 2, 3}}}));
+    EXPECT_TRUE(d.ignore == MaskValue(8) && d.more_ignored == std::vector{MaskValue(9)});
+    EXPECT_EQ(d.spacing, (std::vector{1.5, 1.5}));
+    EXPECT_TRUE(std::isnan(d.nodata.value_or(0)) && d.axes == Axes::Stored && d.slices && d.mask_channel == 0);
+    EXPECT_EQ(d.group_by, "[a-z]+");
+    const std::array<double, 2> clip = {-1, 7};
+    EXPECT_THAT(d.normalize_channels, ElementsAre(ChannelNormalization{Normalization::Ct},
+                                                  ChannelNormalization{Normalization::Fixed, 1, 4, clip},
+                                                  ChannelNormalization{Normalization::Fixed, 2, 4, clip}));
+  }
+  const DataConfig words = validated(parse("  spacing: auto\n  nodata: null\n  normalize: ImageNet")).data;
+  EXPECT_TRUE(words.spacing == std::vector<double>() && !words.file_nodata && !words.nodata);
+  EXPECT_TRUE(words.normalize == Normalization::ImageNet && words.normalize_channels.empty());
 }
 
 TEST(Config, DifferencesNameKeysAndBothValues) {

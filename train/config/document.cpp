@@ -74,6 +74,11 @@ class Builder : public YAML::EventHandler {
 
   static const char* advice(std::string_view yaml, const YAML::Exception& error) {
     if (error.msg.find("escape") != std::string::npos) return " (in double quotes, write a backslash twice)";
+    std::istringstream lines{std::string(yaml)};
+    std::string line;
+    for (int number = 0; number <= error.mark.line; ++number) std::getline(lines, line);
+    if (line.find("{id}") != std::string::npos || line.find("*.") != std::string::npos)
+      return " (put a pattern in quotes)";
     if (yaml.find("\xc2\xa0") != std::string_view::npos) return " (it holds no-break spaces; type plain ones)";
     return yaml.find("\n\t") != std::string_view::npos ? " (indent with spaces, not tabs)" : "";
   }
@@ -228,8 +233,10 @@ YamlNode parse_override(const std::string& assignment) {
   }
   const std::string text = assignment.substr(equals + 1);
   YamlNode node{.kind = YamlNode::Scalar, .text = text, .origin = origin, .folder = folder};
-  // Anything else is taken as typed, so that a path may hold '#' or ': '.
-  if (text.find_first_of("[{\"'") == 0) node = Builder(origin + ": " + key.substr(1), folder, false).build(text);
+  // Anything else is taken as typed, so that a path may hold '#' or ': ', and a pattern may start with a bracket.
+  const bool is_yaml = text.find_first_of("[{\"'") == 0 && !text.starts_with("{id}") &&
+                       text.find_last_of("]}\"'") == text.find_last_not_of(" \t\r\n");
+  if (is_yaml) node = Builder(origin + ": " + key.substr(1), folder, false).build(text);
   if (text.empty() || text == "null" || text == "~") node.kind = YamlNode::Null;
   node.origin = origin;
   return node.wrapped(key.substr(1));

@@ -58,8 +58,10 @@ std::optional<Value> parse_list(const YamlNode& node) {
   return numbers;
 }
 
-/// A number is the shortest text that reads back exactly, with the point that YAML 1.1 needs before an exponent.
-YamlNode to_node(const Value& value, Type::Kind kind = Type::Number) {
+}  // namespace
+
+// A number is the shortest text that reads back exactly, with the point that YAML 1.1 needs before an exponent.
+YamlNode to_node(const Value& value, Type::Kind kind) {
   if (const auto* text = std::get_if<std::string>(&value)) {
     return kind == Type::Choice || kind == Type::Registered ? word(*text) : in_quotes(*text);
   }
@@ -73,24 +75,6 @@ YamlNode to_node(const Value& value, Type::Kind kind = Type::Number) {
   if (text.find('e') != std::string::npos && text.find('.') == std::string::npos) text.insert(text.find('e'), ".0");
   return word(text);
 }
-
-bool read_mask_value(const YamlNode& node, MaskValue& value) {
-  int64_t grey = 0;
-  std::vector<uint8_t> rgb;
-  if (!typed(&grey, option::whole(-(1 << 24), 1 << 24)).read(node) &&
-      !typed(&rgb, option::list_of(option::whole(0, 255), 3, 3)).read(node)) {
-    return false;
-  }
-  value = rgb.empty() ? MaskValue(grey) : Color{rgb[0], rgb[1], rgb[2]};
-  return true;
-}
-
-YamlNode mask_value_node(const MaskValue& value) {
-  const auto* color = std::get_if<Color>(&value);
-  return color != nullptr ? to_node(std::vector<double>(color->begin(), color->end())) : word(to_string(value));
-}
-
-}  // namespace
 
 bool is_word(const YamlNode& node, std::string_view word) {
   return node.kind == YamlNode::Scalar && squeezed(node.text, "_- ") == squeezed(word, "_- ");
@@ -203,35 +187,12 @@ Field paths(std::vector<fs::path>& values) {
   return {"a list of paths", read, write};
 }
 
-Field mask_value(std::optional<MaskValue>& value) {
-  return {"a mask value or [r, g, b]",
-          [&value](const YamlNode& node) { return read_mask_value(node, value.emplace()); },
-          [&value] { return mask_value_node(value.value_or(0)); }};
-}
-
-Field classes(std::vector<ClassEntry>& values) {
-  const auto read = [&values](const YamlNode& node) {
-    for (const YamlNode& entry : node.children) {
-      values.push_back({.name = node.kind == YamlNode::Map ? entry.key : ""});
-      if (!read_mask_value(entry, values.back().value)) return false;
-    }
-    return values.size() >= 2 && values.size() <= kMaxClasses;
+Field text(std::string& value) {
+  const auto read = [&value](const YamlNode& node) {
+    value = node.text;
+    return node.kind == YamlNode::Scalar;
   };
-  const auto write = [&values] {
-    const bool named = std::ranges::any_of(values, [](const ClassEntry& entry) { return !entry.name.empty(); });
-    YamlNode all{.kind = named ? YamlNode::Map : YamlNode::List};
-    for (const ClassEntry& entry : values) {
-      all.add(entry.name.empty() ? fmt::format("class {}", all.children.size()) : entry.name,
-              mask_value_node(entry.value));
-    }
-    return all;
-  };
-  return {fmt::format("2 to {} mask values or colours, as a list or by name", kMaxClasses), read, write};
+  return {"text", read, [&value] { return in_quotes(value); }};
 }
 
 }  // namespace tapeline::config
-
-std::string tapeline::to_string(const MaskValue& value) {
-  const auto* color = std::get_if<Color>(&value);
-  return color != nullptr ? fmt::format("[{}]", fmt::join(*color, ", ")) : std::to_string(std::get<int64_t>(value));
-}

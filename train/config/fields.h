@@ -25,6 +25,7 @@ bool is_word(const YamlNode& node, std::string_view word);
 
 /// The value, if the type accepts what the node spells.
 std::optional<Options::Value> parse(const YamlNode& node, const option::Type& type);
+YamlNode to_node(const Options::Value& value, option::Type::Kind kind = option::Type::Number);
 
 Field typed(const option::Variable& variable, const option::Type& type);
 /// An entry of `options`, which `null` leaves out.
@@ -44,12 +45,14 @@ Field enumeration(Enum& value, const std::vector<std::string>& names) {
   return {type.describe(), read, [=, &value] { return word(names.at(static_cast<size_t>(value))); }};
 }
 
+inline bool is_null(const YamlNode& node) { return node.kind == YamlNode::Null || is_word(node, "none"); }
+
 /// Lets `null`, `none` or `unset` give `value` its empty state.
 template <class T>
 Field or_unset(T& value, const std::string& unset, const Field& field) {
   const auto read = [=, &value](const YamlNode& node) {
     value = T();
-    return node.kind == YamlNode::Null || is_word(node, unset) || is_word(node, "none") || field.read(node);
+    return is_null(node) || is_word(node, unset) || field.read(node);
   };
   const YamlNode empty = unset == "null" ? YamlNode() : word(unset);
   return {field.values + ", or " + unset, read, [=, &value] { return value == T() ? empty : field.write(); }};
@@ -61,7 +64,14 @@ Field precision(std::string& value);
 Field policies(std::map<std::string, std::string>& values);
 Field path(std::filesystem::path& value);
 Field paths(std::vector<std::filesystem::path>& values);
-Field mask_value(std::optional<MaskValue>& value);
+Field text(std::string& value);
+
+// In data_fields.cpp.
+Field images(Folders& folders);
 Field classes(std::vector<ClassEntry>& values);
+Field ignored(DataConfig& data);
+Field normalization(DataConfig& data);
+Field spacing(std::optional<std::vector<double>>& value);
+Field nodata(DataConfig& data);
 
 }  // namespace tapeline::config

@@ -64,7 +64,7 @@ class Reader {
     if (YamlNode* data = root.find("data")) {
       YamlNode* val = data->find("val");
       if (val != nullptr && val->kind == YamlNode::Map) config_.data.val = Folders();
-      if (val != nullptr && (val->kind == YamlNode::Null || is_word(*val, "none"))) {
+      if (val != nullptr && is_null(*val)) {
         val->kind = YamlNode::Scalar;
         val->text = "0";
       }
@@ -145,6 +145,8 @@ class Reader {
     Config& c = config_;
     if (c.loss.empty()) c.loss = task_rules(c.data.task).default_loss;
 
+    if (c.data.spacing && c.data.spacing->size() == 1) c.data.spacing->resize(c.model.dims, c.data.spacing->front());
+
     const auto need_both = [&](const Folders& folders, const std::string& key) {
       if (!folders.images.empty() && !folders.targets.empty()) return;
       faults_.push_back(fmt::format("{} must be given as {{images: FOLDER, targets: FOLDER}}",
@@ -193,11 +195,18 @@ class Reader {
       require(!d.threshold, "data.threshold", "is for segmentation");
       require(d.foreground_share == 0, "data.foreground_share", "is for segmentation");
     }
+    require(!d.slices || config_.model.dims == 2, "data.slices", "is for model.dims: 2");
+    require(!d.spacing || d.spacing->empty() || d.spacing->size() == config_.model.dims, "data.spacing",
+            fmt::format("needs a length for each of the model's {} axes", config_.model.dims));
     std::set<MaskValue> seen;
-    for (const ClassEntry& entry : d.classes) {
-      require(seen.insert(entry.value).second, "data.classes", fmt::format("has {} twice", to_string(entry.value)));
-    }
-    require(!d.ignore || !seen.contains(*d.ignore), "data.ignore", "is also one of data.classes");
+    const auto require_new = [&](const MaskValue& first, std::vector<MaskValue> values, const char* key,
+                                 const char* fault) {
+      values.push_back(first);
+      for (const MaskValue& value : values)
+        require(seen.insert(value).second, key, fmt::format("has {} {}", to_string(value), fault));
+    };
+    for (const ClassEntry& entry : d.classes) require_new(entry.value, entry.more_values, "data.classes", "twice");
+    if (d.ignore) require_new(*d.ignore, d.more_ignored, "data.ignore", "twice, or it is also one of data.classes");
   }
 
   void require(bool holds, const std::string& key, const std::string& otherwise) {

@@ -1,11 +1,11 @@
 #include "train/config/schema.h"
 
 #include <fmt/format.h>
-#include "train/config/task_rules.h"
 
 #include "models/built_in_models.h"
 #include "ops/built_in_losses.h"
 #include "optim/built_in_optimizers.h"
+#include "train/config/task_rules.h"
 
 namespace tapeline::config {
 namespace {
@@ -139,24 +139,41 @@ void add_data(Settings& t, DataConfig& d) {
 
   t.section("data");
   t.add("task", enumeration(d.task, task_names()), "Masks, or image to image");
-  t.add("train.images", path(d.train.images), "Required: the folder of training images");
-  t.add("train.targets", path(d.train.targets), "Required: the folder of their masks or target images");
+  t.add("train.images", images(d.train), "Required: the folder of training images, or a pattern");
+  t.add("train.targets", path(d.train.targets), "Required: the folder of their masks or target images, or a pattern");
+  t.add("train.scored", or_unset(d.train.scored, "null", path(d.train.scored)),
+        "A folder or pattern of masks: only pixels that are not 0 in them count");
   t.add("val", val_share, "The share of `train` held out for validation, the same files for every seed; 0 for none",
         share != nullptr);
-  t.add("val.images", path(val.images), "The folder of validation images", share == nullptr);
-  t.add("val.targets", path(val.targets), "The folder of their masks or target images", share == nullptr);
+  t.add("val.images", images(val), "The folder of validation images, or a pattern", share == nullptr);
+  t.add("val.targets", path(val.targets), "The folder of their masks or target images, or a pattern", share == nullptr);
+  t.add("val.scored", or_unset(val.scored, "null", path(val.scored)), "As `train.scored`", share == nullptr);
+  t.add("group_by", or_unset(d.group_by, "null", text(d.group_by)),
+        "A regular expression over the cases' names. Cases with the same first capture stay on one side of the split");
+  t.add("spacing", or_unset(d.spacing, "null", spacing(d.spacing)),
+        "Cases are resampled to it, and results back. auto: the training set's median");
+  t.add("axes", enumeration(d.axes, {"auto", "ras", "stored"}),
+        "How volumes are turned. auto: to the training set's frame, with thick slices first");
+  t.add("slices", &d.slices, flag(), "A 2-D model trains on the slices of volumes, which are split and scored whole");
+  t.add("nodata", nodata(d),
+        "Pixels with this value take no part in normalisation, losses or scores. auto: what each file declares");
   t.add("patch", &d.patch, list_of(whole(1, 16384), 1, 3), "auto",
         "The size of random crops, [H, W] or [D, H, W]. auto: the median image, shrunk to at most 256² or 64³ pixels, "
         "in multiples of the model's stride");
   t.add("shuffle", &d.shuffle, flag(), "A new order in each epoch. false: byte order of the stems");
-  t.add("normalize", enumeration(d.normalize, {"zscore", "percentile", "none"}),
-        "For each image and channel. zscore: mean 0, deviation 1; percentile: the 1st to 0, the 99.8th to 1");
+  t.add(
+      "normalize", normalization(d),
+      "For each channel. zscore: each image to mean 0, deviation 1; percentile: its 1st to 0, its 99.8th to 1; "
+      "dataset: by the "
+      "training set's mean and deviation; ct: the same of the foreground, clipped to its 0.5th and 99.5th percentiles");
   t.add("normalize_targets", enumeration(d.normalize_targets, {"auto", "like_image", "dataset"}),
         "Regression: scale each target as its image, or by the mean and deviation of all. auto: like_image if the "
         "targets' means follow the images'");
   t.add("classes", or_unset(d.classes, "auto", classes(d.classes)),
         "In class order; class 0 is background. auto: from the masks");
-  t.add("ignore", or_unset(d.ignore, "null", mask_value(d.ignore)), "Pixels with this value are not scored");
+  t.add("ignore", or_unset(d.ignore, "null", ignored(d)), "Pixels with this value are not scored");
+  t.add("mask_channel", &d.mask_channel, whole(0, 65535), "null",
+        "The channel of the masks that holds the labels, from 0; alpha is the last");
   t.add("threshold", &d.threshold, number(kAnyNumber), "null",
         "Mask values at or above it are class 1, the rest class 0");
   t.add("foreground_share", &d.foreground_share, number(kShare),

@@ -66,7 +66,19 @@ struct ModelConfig : Component {
 };
 
 enum class Task { Segmentation, Regression };
-enum class Normalization { ZScore, Percentile, None };
+/// YAML spells `Fixed` as {mean, std, clip}.
+enum class Normalization { ZScore, Percentile, None, Dataset, Ct, ImageNet, Fixed };
+
+struct ChannelNormalization {
+  Normalization method = Normalization::ZScore;
+  // For `Fixed` alone, in the files' units.
+  double mean = 0;
+  double std = 1;
+  std::optional<std::array<double, 2>> clip;
+  bool operator==(const ChannelNormalization&) const = default;
+};
+
+enum class Axes { Auto, Ras, Stored };
 /// Whose statistics bring a regression target to the scale that the model learns.
 enum class TargetNormalization { Auto, LikeImage, Dataset };
 
@@ -79,12 +91,19 @@ std::string to_string(const MaskValue& value);
 struct ClassEntry {
   MaskValue value;
   std::string name;  ///< May be empty.
+  /// Other values that mean the same class.
+  std::vector<MaskValue> more_values;
   bool operator==(const ClassEntry&) const = default;
 };
 
+/// Each path is a folder, or a pattern with `{id}` and `*`.
 struct Folders {
   std::filesystem::path images;
   std::filesystem::path targets;
+  /// Each gives further channels, after those of `images`.
+  std::vector<std::filesystem::path> more_images;
+  /// If set, only pixels that are not 0 in these masks count.
+  std::filesystem::path scored;
 };
 
 struct AugmentConfig {
@@ -116,6 +135,20 @@ struct DataConfig {
   double foreground_share = 0;
   AugmentConfig augment;
   int64_t cache_mib = 2048;
+  /// Other values that are ignored, beside `ignore`.
+  std::vector<MaskValue> more_ignored;
+  std::optional<int64_t> mask_channel;
+  std::string group_by;
+  /// If not empty, it takes the place of `normalize`: one entry for all channels, or one for each.
+  std::vector<ChannelNormalization> normalize_channels;
+  /// An empty list is `auto`.
+  std::optional<std::vector<double>> spacing;
+  Axes axes = Axes::Auto;
+  bool slices = false;
+  /// May be NaN.
+  std::optional<double> nodata;
+  /// False for `nodata: null`, which disregards what a file declares.
+  bool file_nodata = true;
 };
 
 struct LossTerm : Component {
