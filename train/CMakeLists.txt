@@ -2,6 +2,7 @@ find_package(nlohmann_json REQUIRED)
 find_package(TIFF REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(ZLIB REQUIRED)
+pkg_check_modules(SPNG REQUIRED IMPORTED_TARGET GLOBAL spng)
 pkg_check_modules(STB REQUIRED IMPORTED_TARGET GLOBAL stb)
 # Debian's CMake package for nifti_clib names files that it does not ship.
 find_path(NIFTI_INCLUDE_DIR nifti2_io.h PATH_SUFFIXES nifti REQUIRED)
@@ -9,7 +10,8 @@ find_library(NIFTI_LIBRARY nifti2 REQUIRED)
 
 tapeline_add_sources(EXCLUDE "^cli/|mpi_module")
 target_include_directories(tapeline_objects SYSTEM PRIVATE ${NIFTI_INCLUDE_DIR})
-target_link_libraries(tapeline_objects PRIVATE yaml-cpp PkgConfig::STB TIFF::TIFF ${NIFTI_LIBRARY} ZLIB::ZLIB)
+target_link_libraries(tapeline_objects PRIVATE yaml-cpp PkgConfig::SPNG PkgConfig::STB TIFF::TIFF
+  ${NIFTI_LIBRARY} ZLIB::ZLIB)
 
 # The commands use the library's internals, so they are in it, and the executable only calls them.
 find_package(CLI11 REQUIRED)

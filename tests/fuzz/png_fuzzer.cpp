@@ -9,7 +9,7 @@ namespace {
 
 void decode(const std::string& png) {
   try {
-    const tapeline::Image image = tapeline::images::decode_picture(png, tapeline::ImageFormat::Png);
+    const tapeline::Image image = tapeline::images::decode_png(png);
     if (std::ssize(image.values) != image.pixels() * image.channels || image.palette.size() > 256) std::abort();
   } catch (const tapeline::InputError&) {
     return;

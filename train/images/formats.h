@@ -64,8 +64,22 @@ int exif_orientation(std::string_view exif);
 /// An unsigned number in a header, or 0 past its end.
 uint32_t read_number(std::string_view bytes, size_t offset, int size, bool big_endian = true);
 
-/// PNG, JPEG or BMP. The readers give a [D, H, W] size, and keep palettes.
-Image decode_picture(std::string bytes, ImageFormat format);
+/// The header of a file that holds one 2-D picture.
+struct Picture {
+  int64_t height = 0, width = 0;
+  int channels = 1;  ///< Without alpha.
+  bool has_alpha = false;
+  int bits = 8;
+  int orientation = 1;
+  std::vector<std::array<uint8_t, 3>> palette;
+
+  /// The upright image of these decoded rows.
+  Image image(ImageFormat format, const void* rows) const;
+};
+
+/// The readers give a [D, H, W] size, and keep palettes.
+Image decode_png(std::string_view bytes);
+Image decode_jpeg_or_bmp(std::string bytes, ImageFormat format);
 Image read_tiff(const std::filesystem::path& file, int dims);
 Image read_nifti(const std::filesystem::path& file);
 /// Both write to `temporary`, and name `file` in errors.

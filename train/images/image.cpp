@@ -25,9 +25,9 @@ Image decode(const fs::path& file, int dims) {
   std::string start(8, '\0');
   if (std::ifstream(file, std::ios::binary).read(start.data(), 8).gcount() == 0)
     fail<InputError>("is empty, or may not be read");
-  if (start == "\x89PNG\r\n\x1a\n") return images::decode_picture(read_file(file), ImageFormat::Png);
-  if (start.starts_with("\xff\xd8")) return images::decode_picture(read_file(file), ImageFormat::Jpeg);
-  if (start.starts_with("BM")) return images::decode_picture(read_file(file), ImageFormat::Bmp);
+  if (start == "\x89PNG\r\n\x1a\n") return images::decode_png(read_file(file));
+  if (start.starts_with("\xff\xd8")) return images::decode_jpeg_or_bmp(read_file(file), ImageFormat::Jpeg);
+  if (start.starts_with("BM")) return images::decode_jpeg_or_bmp(read_file(file), ImageFormat::Bmp);
   if (start.starts_with("II") || start.starts_with("MM")) return images::read_tiff(file, dims);
   if (start == "version ") fail<InputError>("is a Git LFS pointer, not the image; run `git lfs pull`");
   return images::read_nifti(file);

@@ -4,6 +4,7 @@
 
 #include "framework/base/check.h"
 #include "framework/base/text.h"
+#include "framework/numeric/half.h"
 #include "train/images/formats.h"
 
 namespace tapeline::images {
@@ -42,13 +43,6 @@ T sample_at(const void* samples, int64_t index) {
   T value;
   std::memcpy(&value, static_cast<const char*>(samples) + index * sizeof(T), sizeof(T));
   return value;
-}
-
-float half_at(const void* samples, int64_t index) {
-  const int bits = sample_at<uint16_t>(samples, index), exponent = bits >> 10 & 31, fraction = bits & 1023;
-  if (exponent == 31) return std::numeric_limits<float>::quiet_NaN();
-  const float size = std::ldexp(static_cast<float>(fraction + (exponent > 0 ? 1024 : 0)), std::max(exponent, 1) - 25);
-  return bits >> 15 != 0 ? -size : size;
 }
 
 float packed_at(const void* samples, int64_t index, int bits) {
@@ -114,7 +108,8 @@ void load_samples(const Encoding& encoding, const void* from, int64_t first, int
   };
   if (with_type(encoding, convert_typed)) return;
   convert([&](int64_t i) {
-    return encoding.kind == Encoding::Real ? half_at(from, i) : packed_at(from, i, encoding.bits);
+    return encoding.kind == Encoding::Real ? numeric::from_float16(sample_at<uint16_t>(from, i))
+                                           : packed_at(from, i, encoding.bits);
   });
 }
 
