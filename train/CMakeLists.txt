@@ -1,4 +1,7 @@
+find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(GIF REQUIRED)
 find_package(nlohmann_json REQUIRED)
+find_package(pugixml REQUIRED)
 find_package(TIFF REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(ZLIB REQUIRED)
@@ -7,11 +10,12 @@ pkg_check_modules(STB REQUIRED IMPORTED_TARGET GLOBAL stb)
 # Debian's CMake package for nifti_clib names files that it does not ship.
 find_path(NIFTI_INCLUDE_DIR nifti2_io.h PATH_SUFFIXES nifti REQUIRED)
 find_library(NIFTI_LIBRARY nifti2 REQUIRED)
+find_library(TEEM_LIBRARY teem REQUIRED)
 
 tapeline_add_sources(EXCLUDE "^cli/|mpi_module")
 target_include_directories(tapeline_objects SYSTEM PRIVATE ${NIFTI_INCLUDE_DIR})
 target_link_libraries(tapeline_objects PRIVATE yaml-cpp PkgConfig::SPNG PkgConfig::STB TIFF::TIFF
-  ${NIFTI_LIBRARY} ZLIB::ZLIB)
+  ${NIFTI_LIBRARY} ZLIB::ZLIB Eigen3::Eigen GIF::GIF pugixml::pugixml ${TEEM_LIBRARY})
 
 # The commands use the library's internals, so they are in it, and the executable only calls them.
 find_package(CLI11 REQUIRED)

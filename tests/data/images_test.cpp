@@ -140,8 +140,10 @@ TEST_F(Images, TiffPagesAreDepthOrChannelsUnlessDescribed) {
   EXPECT_THAT([&] { read_image(at("a.tif")); }, Refuses("a.tif", "volume"));
   write_image(at("b.tif"), imagej);
   EXPECT_THAT(read_file(at("b.tif")), testing::HasSubstr("spacing=2.5"));
-  EXPECT_THAT(read_image(described(R"(<OME><Pixels DimensionOrder="XYZCT" SizeC="2" SizeZ="3">)"), {3}).values,
-              ElementsAre(0, 3, 1, 4, 2, 5));
+  EXPECT_THAT(
+      read_image(described(R"(<OME><Image><Pixels DimensionOrder="XYZCT" SizeC="2" SizeZ="3"/></Image></OME>)"), {3})
+          .values,
+      ElementsAre(0, 3, 1, 4, 2, 5));
 }
 
 TEST_F(Images, TiffThumbnailsAreSkippedAndOtherSizesRefused) {

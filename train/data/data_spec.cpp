@@ -60,7 +60,7 @@ RawCase DataSpec::read_case(const CaseFiles& files, std::vector<std::string>* wa
                      to_string(pair.target.size), files.images[0].string(), to_string(pair.image.size),
                      turned ? ", once EXIF orientation is applied" : "");
   }
-  if (const std::string how = images::geometry_mismatch(pair.image, pair.target); !how.empty()) {
+  if (const std::string how = grid_mismatch(pair.image, pair.target); !how.empty()) {
     fail<InputError>("{}: its geometry disagrees with that of its image {}: {}", files.targets[0].string(),
                      files.images[0].string(), how);
   }

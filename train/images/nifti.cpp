@@ -10,7 +10,7 @@
 
 #include "framework/base/check.h"
 #include "framework/base/files.h"
-#include "train/images/formats.h"
+#include "train/images/voxels.h"
 
 namespace tapeline::images {
 
@@ -86,33 +86,38 @@ NiftiHeader read_header(gzFile file, bool& swapped) {
   if (swapped) nifti_swap_4bytes(1, &size);
   if (size == sizeof(nifti_1_header)) return {read_fields(file, swapped, 1, nifti_convert_n1hdr2nim), 1};
   if (size == sizeof(nifti_2_header)) return {read_fields(file, swapped, 2, nifti_convert_n2hdr2nim), 2};
-  fail<InputError>("is not a PNG, JPEG, BMP, TIFF or NIfTI file");
+  fail<InputError>("is not a PNG, JPEG, BMP, GIF, TIFF, NIfTI, NRRD or MetaImage file");
 }
 
-ImageGeometry find_geometry(const NiftiHeader& header) {
-  const nifti_image& fields = *header.fields;
-  ImageGeometry geometry{.stored = {fields.nz, fields.ny, fields.nx}, .nifti = std::make_shared<NiftiHeader>(header)};
-  if (fields.sform_code <= 0 && fields.qform_code <= 0) return geometry;
+constexpr std::array<std::string_view, 4> kUnits = {"", "m", "mm", "um"};  // By NIfTI's code.
+
+Grid find_grid(const nifti_image& fields) {
+  const std::string_view unit = fields.xyz_units < std::ssize(kUnits) ? kUnits[fields.xyz_units] : "";
+  if (fields.sform_code <= 0 && fields.qform_code <= 0)
+    return Grid::scaled({std::abs(fields.dz), std::abs(fields.dy), std::abs(fields.dx)}, unit);
   const nifti_dmat44& affine = fields.sform_code > 0 ? fields.sto_xyz : fields.qto_xyz;
-  std::array<int, 3> codes{};
-  double sum = 0;
-  for (int i = 0; i < 12; ++i) sum += affine.m[i / 4][i % 4];
-  if (std::isfinite(sum)) nifti_dmat44_to_orientation(affine, &codes[2], &codes[1], &codes[0]);
-  if (std::ranges::count(codes, 0) > 0)
-    fail<InputError>("its {} is degenerate, so its orientation is unknown", fields.sform_code > 0 ? "sform" : "qform");
-  auto& world = geometry.world.emplace();
-  for (int x = 0; x < 3; ++x) world[0][x] = affine.m[x][3];
-  for (int i = 0; i < 3; ++i) {
-    // The codes run L2R, R2L, P2A, A2P, I2S, S2I from 1.
-    const int axis = geometry.orientation.axis[i] = 2 - (codes[i] - 1) / 2;
-    const bool reversed = geometry.orientation.reversed[i] = codes[i] % 2 == 0;
-    for (int x = 0; x < 3; ++x) {
-      const double step = affine.m[x][2 - i];
-      world[1 + axis][x] = reversed ? -step : step;
-      if (reversed) world[0][x] += step * static_cast<double>(geometry.stored[i] - 1);
-    }
+  Grid grid{.space = Grid::Space::Patient, .unit = std::string(unit)};
+  for (int x = 0; x < 3; ++x) {
+    grid.origin[x] = affine.m[x][3];
+    for (int i = 0; i < 3; ++i) grid.steps[i][x] = affine.m[x][2 - i];
   }
-  return geometry;
+  return grid;
+}
+
+/// The fields for an image that did not come from a NIfTI file.
+nifti_image fields_of(const Grid& any_unit) {
+  const Grid grid = std::ranges::count(kUnits, any_unit.unit) > 0 ? any_unit : any_unit.in_unit("mm");
+  const Grid::Vector spacing = grid.spacing();
+  nifti_image f{};
+  std::tie(f.dz, f.dy, f.dx, f.dt) = std::tuple(spacing[0], spacing[1], spacing[2], 1);
+  f.xyz_units = static_cast<int>((std::ranges::find(kUnits, grid.unit) - kUnits.begin()) % kUnits.size());
+  if (grid.space != Grid::Space::Patient) return f;
+  f.sform_code = NIFTI_XFORM_SCANNER_ANAT;
+  for (int x = 0; x < 3; ++x) {
+    f.sto_xyz.m[x][3] = grid.origin[x];
+    for (int i = 0; i < 3; ++i) f.sto_xyz.m[x][2 - i] = grid.steps[i][x];
+  }
+  return f;
 }
 
 template <class Header>
@@ -124,18 +129,19 @@ std::string header_bytes(nifti_image fields, int (*convert)(const nifti_image*, 
   return std::string(reinterpret_cast<const char*>(&header), sizeof header) + std::string(4, '\0');
 }
 
-std::string result_header(const NiftiHeader* source, const Shape& size, int64_t channels, const Encoding& encoding) {
-  nifti_image f{};
-  f.dx = f.dy = f.dz = 1;
-  if (source != nullptr) f = *source->fields;
-  const bool flat = source != nullptr && f.ndim == 2;
-  f.ndim = channels > 1 ? 4 : flat ? 2 : 3;
-  f.nx = size[2];
-  f.ny = size[1];
-  f.nz = size[0];
-  f.nt = channels;
-  f.nu = f.nv = f.nw = 1;
-  f.dt = 1;
+std::string result_header(const ImageGeometry& layout, int64_t channels, const Encoding& encoding,
+                          const std::string& signature) {
+  const NiftiHeader* source = layout.nifti.get();
+  nifti_image f = source != nullptr ? *source->fields : fields_of(layout.grid);
+  const bool series = layout.time_points > 1;
+  f.nx = layout.stored[2];
+  f.ny = layout.stored[1];
+  f.nz = layout.stored[0];
+  f.nt = series ? layout.time_points : channels;
+  f.nu = series ? channels : 1;
+  f.nv = f.nw = 1;
+  f.ndim = f.nu > 1 ? 5 : f.nt > 1 ? 4 : f.ndim == 2 ? 2 : 3;
+  if (!series) f.dt = 1;
   f.datatype = std::ranges::find_if(kVoxelTypes, [&](const VoxelType& type) {
                  return type.kind == encoding.kind && type.bits == encoding.bits;
                })->code;
@@ -143,7 +149,8 @@ std::string result_header(const NiftiHeader* source, const Shape& size, int64_t 
   f.scl_slope = 1;
   f.scl_inter = f.cal_min = f.cal_max = 0;
   f.intent_code = NIFTI_INTENT_NONE;
-  f.descrip[0] = f.intent_name[0] = f.aux_file[0] = '\0';
+  f.intent_name[0] = f.aux_file[0] = '\0';
+  f.descrip[signature.copy(f.descrip, sizeof f.descrip - 1)] = '\0';
   const bool second = (source != nullptr && source->version == 2) || std::max({f.nx, f.ny, f.nz, f.nt}) > INT16_MAX;
   f.nifti_type = second ? NIFTI_FTYPE_NIFTI2_1 : NIFTI_FTYPE_NIFTI1_1;
   return second ? header_bytes(f, nifti_convert_nim2n2hdr, {"n+2\0\r\n\032\n", 8})
@@ -152,7 +159,7 @@ std::string result_header(const NiftiHeader* source, const Shape& size, int64_t 
 
 }  // namespace
 
-Image read_nifti(const std::filesystem::path& file) {
+Image read_nifti(const std::filesystem::path& file, const Reading& reading) {
   const GzFile stream(gzopen(file.c_str(), "rb"), gzclose);
   if (!stream) fail<InputError>("cannot be opened");
   bool swapped = false;
@@ -174,26 +181,17 @@ Image read_nifti(const std::filesystem::path& file) {
     read_exactly(stream.get(), &last, 1);
   }
 
-  const ImageGeometry geometry = find_geometry(header);
-  const Placement place(geometry.orientation, geometry.stored, volumes * type.samples);
-  Image image{place.upright,
-              volumes * type.samples,
-              {},
-              encoding.type(),
-              {},
-              {ImageFormat::Nifti, gzipped, std::make_shared<ImageGeometry>(geometry)}};
-  image.values.resize(image.pixels() * image.channels);
-  std::vector<char> samples(fields.nx * type.samples * type.bits / 8);
+  const Voxels voxels{.geometry = {.stored = {fields.nz, fields.ny, fields.nx},
+                                   .grid = find_grid(fields),
+                                   .signature = fields.descrip,
+                                   .nifti = std::make_shared<NiftiHeader>(header)},
+                      .source = {ImageFormat::Nifti, gzipped},
+                      .encoding = encoding,
+                      .swapped = swapped,
+                      .samples = type.samples,
+                      .volumes = volumes};
   gzseek(stream.get(), fields.iname_offset, SEEK_SET);
-  for (int64_t volume = 0; volume < volumes; ++volume) {
-    for (int64_t row = 0; row < fields.nz * fields.ny; ++row) {
-      read_exactly(stream.get(), samples.data(), samples.size());
-      if (swapped && type.bits > 8) nifti_swap_Nbytes(fields.nx, type.bits / 8, samples.data());
-      float* to = &image.values[place.at(row / fields.ny, row % fields.ny) + volume * type.samples];
-      for (int s = 0; s < type.samples; ++s)
-        load_samples(encoding, samples.data(), s, type.samples, to + s, place.stride[2], fields.nx);
-    }
-  }
+  Image image = voxels.read(reading, [&](void* to, size_t bytes) { read_exactly(stream.get(), to, bytes); });
   int status = Z_OK;
   gzgetc(stream.get());  // Reaches the checksum.
   gzerror(stream.get(), &status);
@@ -201,31 +199,16 @@ Image read_nifti(const std::filesystem::path& file) {
   return image;
 }
 
-void write_nifti(const std::filesystem::path& file, const std::filesystem::path& temporary, const Image& image,
-                 bool gzipped) {
-  const ImageGeometry* geometry = image.source.geometry.get();
-  const NiftiHeader* source = geometry != nullptr ? geometry->nifti.get() : nullptr;
-  const ImageGeometry layout = layout_of_result(image, source != nullptr);
-  const Shape& size = layout.stored;
-  const Placement place(layout.orientation, size, image.channels);
-  const Encoding encoding = Encoding::of(std::max(image.type, SampleType::UInt8));
+void write_nifti(const Destination& to, const Image& image) {
+  const ImageGeometry layout = layout_of_volume(image);
   errno = 0;
-  GzFile stream(gzopen(temporary.c_str(), gzipped ? "wb3" : "wbT"), gzclose);
-  const auto write = [&](const std::string& bytes) {
-    if (!stream || gzfwrite(bytes.data(), bytes.size(), 1, stream.get()) != 1) fail_to_write(file, errno);
+  GzFile stream(gzopen(to.temporary.c_str(), to.extension == ".nii.gz" ? "wb3" : "wbT"), gzclose);
+  const auto write = [&](std::string_view bytes) {
+    if (!stream || gzfwrite(bytes.data(), bytes.size(), 1, stream.get()) != 1) fail_to_write(to.file, errno);
   };
-  write(result_header(source, size, image.channels, encoding));
-  std::string samples(size[2] * encoding.bits / 8, '\0'), slice;
-  for (int64_t c = 0; c < image.channels; ++c) {
-    for (int64_t page = 0; page < size[0]; ++page, slice.clear()) {
-      for (int64_t row = 0; row < size[1]; ++row) {
-        store_samples(image.type, &image.values[place.at(page, row) + c], place.stride[2], samples.data(), 1, size[2]);
-        slice += samples;
-      }
-      write(slice);
-    }
-  }
-  if (gzclose(stream.release()) != Z_OK) fail_to_write(file, errno);
+  write(result_header(layout, image.channels, stored_encoding(image), to.signature));
+  write_voxels(image, layout, 1, write);
+  if (gzclose(stream.release()) != Z_OK) fail_to_write(to.file, errno);
 }
 
 }  // namespace tapeline::images

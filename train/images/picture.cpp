@@ -80,16 +80,18 @@ int exif_orientation(std::string_view exif) {
   return 1;
 }
 
-Image Picture::image(ImageFormat format, const void* rows) const {
-  const ImageGeometry geometry{Orientation::from_exif(orientation), {1, height, width}, orientation != 1};
-  const Placement place(geometry.orientation, geometry.stored, channels);
+Image Picture::image(ImageFormat format, const void* rows, bool keep_alpha) const {
+  ImageGeometry geometry{Orientation::from_exif(orientation), {1, height, width}, orientation != 1};
+  geometry.signature = signature;
+  if (has_alpha && keep_alpha) geometry.alpha = channels - 1;
+  const int64_t kept = channels - (has_alpha && !keep_alpha ? 1 : 0), row_bytes = (width * channels * bits + 7) / 8;
+  const Placement place(geometry.orientation, geometry.stored, kept);
   const Encoding encoding{.bits = bits};
-  Image image{place.upright,   channels, std::vector<float>(height * width * channels),
-              encoding.type(), palette,  {format, false, std::make_shared<ImageGeometry>(geometry)}};
-  const int64_t samples = channels + (has_alpha ? 1 : 0), row_bytes = (width * samples * bits + 7) / 8;
+  Image image{place.upright,   kept,    std::vector<float>(height * width * kept),
+              encoding.type(), palette, {format, false, std::make_shared<ImageGeometry>(geometry)}};
   for (int64_t row = 0; row < height; ++row) {
-    for (int64_t c = 0; c < channels; ++c) {
-      load_samples(encoding, static_cast<const char*>(rows) + row * row_bytes, c, samples,
+    for (int64_t c = 0; c < kept; ++c) {
+      load_samples(encoding, static_cast<const char*>(rows) + row * row_bytes, c, channels,
                    &image.values[place.at(0, row) + c], place.stride[2], width);
     }
   }

@@ -15,16 +15,30 @@ void check_read(int error) {
 
 void check(int error) { TAPELINE_CHECK(error == SPNG_OK || error == SPNG_EOI, "encode_png: {}", spng_strerror(error)); }
 
+/// Makes the pixels without data transparent, which is how GDAL marks them in a PNG file too.
+std::optional<spng_trns> transparency(const Image& image, int bits, uint32_t palette_size) {
+  const float nodata = image.nodata.value_or(-1);
+  if (!(nodata >= 0 && nodata < static_cast<float>(palette_size > 0 ? palette_size : 1U << bits))) return std::nullopt;
+  const auto value = static_cast<uint16_t>(nodata);
+  spng_trns chunk{value, value, value, value};
+  if (palette_size > 0) {
+    chunk.n_type3_entries = value + 1;
+    std::fill_n(chunk.type3_alpha, value, 255);
+  }
+  return chunk;
+}
+
 }  // namespace
 
-Image images::decode_png(std::string_view bytes) {
+Image images::decode_png(std::string_view bytes, bool keep_alpha) {
   const Context png(spng_ctx_new(SPNG_CTX_IGNORE_ADLER32), spng_ctx_free);  // The chunks have checksums too.
   spng_ihdr header{};
   check_read(spng_set_png_buffer(png.get(), bytes.data(), bytes.size()));
   check_read(spng_get_ihdr(png.get(), &header));
   const bool indexed = header.color_type == SPNG_COLOR_TYPE_INDEXED;
-  Picture picture{header.height, header.width, !indexed && (header.color_type & SPNG_COLOR_TYPE_TRUECOLOR) != 0 ? 3 : 1,
-                  header.color_type >= SPNG_COLOR_TYPE_GRAYSCALE_ALPHA, header.bit_depth};
+  const bool has_alpha = header.color_type >= SPNG_COLOR_TYPE_GRAYSCALE_ALPHA;
+  const int colors = !indexed && (header.color_type & SPNG_COLOR_TYPE_TRUECOLOR) != 0 ? 3 : 1;
+  Picture picture{header.height, header.width, colors + (has_alpha ? 1 : 0), has_alpha, header.bit_depth};
   check_claimed_size({picture.height, picture.width, picture.channels}, picture.bits, 8 * kDeflateRatio * bytes.size());
   size_t size = 0;
   check_read(spng_decoded_image_size(png.get(), SPNG_FMT_PNG, &size));
@@ -33,11 +47,14 @@ Image images::decode_png(std::string_view bytes) {
   check_read(spng_decode_chunks(png.get()));
   if (spng_exif exif{}; spng_get_exif(png.get(), &exif) == SPNG_OK)
     picture.orientation = exif_orientation({exif.data, exif.length});
+  spng_text text{};
+  if (uint32_t count = 1; spng_get_text(png.get(), &text, &count) == SPNG_OK && text.text != nullptr)
+    picture.signature = text.text;
   spng_plte palette{};
   if (indexed && spng_get_plte(png.get(), &palette) != SPNG_OK) fail<InputError>("is damaged: its palette is missing");
   for (const spng_plte_entry& entry : std::span(palette.entries, palette.n_entries))
     picture.palette.push_back({entry.red, entry.green, entry.blue});
-  Image image = picture.image(ImageFormat::Png, rows.get());
+  Image image = picture.image(ImageFormat::Png, rows.get(), keep_alpha);
   if (!indexed && (picture.bits == 2 || picture.bits == 4)) {
     for (float& value : image.values) value *= picture.bits == 2 ? 85 : 17;
   }
@@ -50,7 +67,9 @@ bool images::fits_png(const Image& image) {
                                                 : image.type == SampleType::Bit && image.channels == 1);
 }
 
-std::string encode_png(const Image& image) {
+std::string encode_png(const Image& image) { return images::encode_signed_png(image, ""); }
+
+std::string images::encode_signed_png(const Image& image, std::string signature) {
   TAPELINE_CHECK(
       images::fits_png(image) && image.pixels() > 0 && std::ssize(image.values) == image.pixels() * image.channels,
       "encode_png: PNG holds 2-D images with 1 or 3 channels of 8 or 16 unsigned bits");
@@ -64,6 +83,10 @@ std::string encode_png(const Image& image) {
   for (uint32_t i = 0; i < palette.n_entries; ++i)
     palette.entries[i] = {image.palette[i][0], image.palette[i][1], image.palette[i][2]};
   if (indexed) check(spng_set_plte(png.get(), &palette));
+  if (std::optional<spng_trns> chunk = transparency(image, header.bit_depth, indexed ? palette.n_entries : 0))
+    check(spng_set_trns(png.get(), &*chunk));
+  spng_text text{"Software", SPNG_TEXT, signature.size(), signature.data()};
+  if (!signature.empty()) check(spng_set_text(png.get(), &text, 1));
 
   // Rows' differences are runs in a mask and noise in a photo: a search for longer matches would find little.
   check(spng_set_option(png.get(), SPNG_FILTER_CHOICE, SPNG_FILTER_CHOICE_UP));

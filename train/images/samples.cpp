@@ -1,3 +1,4 @@
+#include <charconv>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -74,9 +75,13 @@ Placement::Placement(const Orientation& orientation, const Shape& stored, int64_
 }
 
 ImageGeometry layout_of_result(const Image& image, bool like_source) {
-  if (!like_source) return {.stored = image.size.size() == 3 ? image.size : Shape{1, image.size[0], image.size[1]}};
+  if (!like_source) {
+    return {.stored = image.size.size() == 3 ? image.size : Shape{1, image.size[0], image.size[1]},
+            .grid = grid_of(image),
+            .two_axes = image.size.size() == 2};
+  }
   const ImageGeometry& geometry = *image.source.geometry;
-  TAPELINE_CHECK(geometry.stored.product() == image.pixels(),
+  TAPELINE_CHECK(geometry.time_points * geometry.stored.product() == image.pixels(),
                  "write_image: an image of size {} has a source of size {}", to_string(image.size),
                  to_string(geometry.stored));
   return geometry;
@@ -93,6 +98,11 @@ SampleType Encoding::type() const {
   const int needed = kind == Real ? bits : std::min(bits, 32);
   const auto holds = [&](const Encoding& other) { return other.kind == kind && other.bits >= needed; };
   return static_cast<SampleType>(std::ranges::find_if(kEncodings, holds) - kEncodings.begin());
+}
+
+std::string Encoding::name() const {
+  if (kind == Real) return bits == 32 ? "float" : "double";
+  return fmt::format("{}int{}", kind == Signed ? "" : "u", bits);
 }
 
 void load_samples(const Encoding& encoding, const void* from, int64_t first, int64_t from_step, float* to,
@@ -145,6 +155,19 @@ uint32_t read_number(std::string_view bytes, size_t offset, int size, bool big_e
   uint32_t value = 0;
   for (int i = 0; i < size; ++i)
     value = value << 8 | static_cast<uint8_t>(bytes[offset + (big_endian ? i : size - 1 - i)]);
+  return value;
+}
+
+std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
+  return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
+}
+
+std::optional<double> number_in(std::string_view text) {
+  text = trimmed(text);
+  if (text.starts_with('+')) text.remove_prefix(1);
+  double value = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc()) return std::nullopt;
   return value;
 }
 

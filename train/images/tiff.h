@@ -2,8 +2,6 @@
 
 #include <tiffio.h>
 
-#include <map>
-
 #include "train/images/formats.h"
 
 namespace tapeline::images {
@@ -14,28 +12,64 @@ using TiffFile = std::unique_ptr<TIFF, void (*)(TIFF*)>;
 TiffFile open_tiff(const std::filesystem::path& file, const char* mode);
 std::string& last_tiff_error();
 
+/// The program whose description of the axes a file has.
+enum class Dialect { None, ImageJ, Ome, Tifffile };
+
 /// What a result takes over from its input.
 struct TiffTags {
   uint16_t orientation = ORIENTATION_TOPLEFT;
   float x_resolution = 0;
   float y_resolution = 0;
   uint16_t resolution_unit = RESUNIT_INCH;
-  /// The voxel size, as lines of an ImageJ description or attributes of an OME one.
-  std::string imagej;
-  std::string ome;
+  Dialect dialect = Dialect::None;
+  /// The voxel size and the like: lines of an ImageJ description, or attributes of an OME one.
+  std::map<std::string, std::string> calibration;
   /// GeoTIFF's tags, as bytes.
   std::map<uint32_t, std::string> geo;
 };
 
-struct GeoTag {
-  uint32_t tag;
-  TIFFDataType type;
+// geotiff.cpp
+
+void read_geo_tags(TIFF* tiff, TiffTags& tags);
+void write_geo_tags(TIFF* tiff, const TiffTags& tags);
+std::optional<Grid> map_grid(const TiffTags& tags);
+/// GDAL's tag.
+std::optional<float> read_nodata(TIFF* tiff);
+void write_nodata(TIFF* tiff, float nodata);
+
+// tiff_description.cpp
+
+/// What a file's directories say.
+struct TiffPages {
+  int64_t count = 1;
+  int64_t height = 0, width = 0, samples = 1;
+  bool planar = false;  ///< Whether each sample has a plane of its own.
 };
-inline constexpr std::array<GeoTag, 6> kGeoTags = {{{33550, TIFF_DOUBLE},
-                                                    {33922, TIFF_DOUBLE},
-                                                    {34264, TIFF_DOUBLE},
-                                                    {34735, TIFF_SHORT},
-                                                    {34736, TIFF_DOUBLE},
-                                                    {34737, TIFF_ASCII}}};
+
+/// T, Z, C, Y or X; S for the samples of a pixel; Q if nothing names it.
+struct TiffAxis {
+  char name;
+  int64_t size;
+};
+
+/// What a file's pages, samples, rows and columns stand for.
+struct TiffAxes {
+  Dialect dialect = Dialect::None;
+  /// The axes that the pages run through, slowest first.
+  std::vector<TiffAxis> pages;
+  char sample = 'S', row = 'Y', column = 'X';
+  /// If it is not empty, the number in the file of each of those pages.
+  std::vector<int64_t> page_order;
+  Grid grid;
+  bool knows_slice_spacing = false;
+
+  int64_t page_count() const;
+};
+
+/// Interprets the first page's description, and fills in `tags.dialect` and `tags.calibration`. No axis stays Q.
+TiffAxes find_axes(const std::string& description, const TiffPages& pages, const Reading& reading, TiffTags& tags);
+/// A result's description, in its input's dialect. It may be empty.
+std::string describe_result(const ImageGeometry& layout, const TiffTags& tags, const Encoding& encoding,
+                            int64_t channels);
 
 }  // namespace tapeline::images

@@ -1,4 +1,3 @@
-#include <charconv>
 #include <cstdio>
 #include <mutex>
 
@@ -65,77 +64,12 @@ std::vector<uint64_t> find_pages(TIFF* tiff) {
   return offsets;
 }
 
-/// The text between `before` and the next `after`, or empty.
-std::string between(std::string_view text, const std::string& before, char after) {
-  const size_t at = text.find(before);
-  if (at == std::string_view::npos) return "";
-  text.remove_prefix(at + before.size());
-  return std::string(text.substr(0, text.find(after)));
-}
-
-int64_t count_in(const std::string& text) {
-  int count = 1;
-  std::from_chars(text.data(), text.data() + text.size(), count);
-  return std::clamp(count, 1, kMaxPages + 1);
-}
-
-/// How the pages divide into depth and channels.
-struct Stack {
-  int64_t depth = 1;
-  int64_t channels = 1;
-  bool channels_first = true;  ///< Whether neighbouring pages are channels of one slice.
-};
-
-Stack find_stack(const std::string& description, int64_t pages, int64_t samples, int dims, TiffTags& tags) {
-  Stack stack;
-  int64_t frames = 1;
-  if (description.starts_with("ImageJ=")) {
-    const auto value = [&](const std::string& key) { return between(description, "\n" + key + "=", '\n'); };
-    for (const char* key : {"unit", "spacing"})
-      tags.imagej += value(key).empty() ? "" : fmt::format("{}={}\n", key, value(key));
-    stack = {count_in(value("slices")), count_in(value("channels"))};
-    frames = count_in(value("frames"));
-    if (count_in(value("images")) > pages)
-      fail<InputError>("has {} pages, but its ImageJ description says {}", pages, value("images"));
-  } else if (description.find("<OME") != std::string::npos) {
-    const std::string pixels = between(description, "Pixels ", '>');
-    const auto value = [&](const std::string& key) { return between(" " + pixels, " " + key + "=\"", '"'); };
-    for (const char* key : {"X", "XUnit", "Y", "YUnit", "Z", "ZUnit"}) {
-      const std::string size = value(std::string("PhysicalSize") + key);
-      tags.ome += size.empty() ? "" : fmt::format(" PhysicalSize{}=\"{}\"", key, size);
-    }
-    stack = {count_in(value("SizeZ")), std::max<int64_t>(1, count_in(value("SizeC")) / samples)};
-    frames = count_in(value("SizeT"));
-    stack.channels_first = value("DimensionOrder").find('C') < value("DimensionOrder").find(frames > 1 ? 'T' : 'Z');
-  }
-  if (stack.depth > 1 && frames > 1)
-    fail<InputError>("has {} time points of {} slices; save each time point as a file", frames, stack.depth);
-  stack.depth *= frames;
-  if (stack.depth * stack.channels == 1) return dims == 3 ? Stack{pages, 1} : Stack{1, pages};
-  if (stack.depth * stack.channels != pages) {
-    fail<InputError>("has {} pages, but its description says {} slices of {} channels", pages, stack.depth,
-                     stack.channels);
-  }
-  if (dims == 3 && stack.depth == 1)
-    fail<InputError>("its description says that its {} pages are channels, but model.dims is 3", pages);
-  return stack;
-}
-
 void read_tags(TIFF* tiff, TiffTags& tags) {
   tags.orientation = field<uint16_t>(tiff, TIFFTAG_ORIENTATION, ORIENTATION_TOPLEFT);
   tags.x_resolution = field<float>(tiff, TIFFTAG_XRESOLUTION);
   tags.y_resolution = field<float>(tiff, TIFFTAG_YRESOLUTION);
   tags.resolution_unit = field<uint16_t>(tiff, TIFFTAG_RESOLUTIONUNIT, RESUNIT_INCH);
-  for (const GeoTag& geo : kGeoTags) {
-    // libtiff gives tags that it does not know a 32-bit count.
-    const TIFFField* known = TIFFFindField(tiff, geo.tag, geo.type);
-    uint32_t count = 0;
-    const char* data = nullptr;
-    if (known != nullptr && TIFFFieldPassCount(known) != 0 && TIFFFieldReadCount(known) == TIFF_VARIABLE2 &&
-        TIFFGetField(tiff, geo.tag, &count, &data) != 0 && data != nullptr) {
-      tags.geo[geo.tag].assign(data, size_t{count} * TIFFDataWidth(geo.type));
-    }
-  }
+  read_geo_tags(tiff, tags);
 }
 
 std::vector<std::array<uint8_t, 3>> read_palette(TIFF* tiff, const Page& page) {
@@ -152,8 +86,29 @@ std::vector<std::array<uint8_t, 3>> read_palette(TIFF* tiff, const Page& page) {
   return palette;
 }
 
-/// The most that a page's compression can shrink it by.
+/// The sample that holds alpha, if there is one.
+std::optional<int64_t> find_alpha(TIFF* tiff, const Page& page) {
+  uint16_t count = 0;
+  const uint16_t* kinds = nullptr;
+  TIFFGetField(tiff, TIFFTAG_EXTRASAMPLES, &count, &kinds);
+  for (int i = 0; i < count && count < page.samples; ++i) {
+    if (kinds[i] == EXTRASAMPLE_ASSOCALPHA || kinds[i] == EXTRASAMPLE_UNASSALPHA) return page.samples - count + i;
+  }
+  return std::nullopt;
+}
+
+/// GDAL and tifffile may leave out strips and tiles that hold nothing.
+bool is_missing(TIFF* tiff, uint32_t block) {
+  return TIFFGetStrileOffset(tiff, block) == 0 && TIFFGetStrileByteCount(tiff, block) == 0;
+}
+
+/// The most that a page's compression, or its missing blocks, can shrink it by.
 double best_ratio(TIFF* tiff) {
+  constexpr double kHighest = 65536;
+  const uint32_t blocks = TIFFIsTiled(tiff) != 0 ? TIFFNumberOfTiles(tiff) : TIFFNumberOfStrips(tiff);
+  for (uint32_t block = 0; block < blocks; ++block) {
+    if (is_missing(tiff, block)) return kHighest;
+  }
   switch (field<uint16_t>(tiff, TIFFTAG_COMPRESSION, COMPRESSION_NONE)) {
     case COMPRESSION_NONE:
       return 1;
@@ -166,13 +121,80 @@ double best_ratio(TIFF* tiff) {
     case COMPRESSION_JPEG:
       return 4096;
     default:
-      return 65536;
+      return kHighest;
   }
 }
 
-/// Decodes the current page. The values grow as rows arrive, so that a header that lies costs no memory.
-/// Sample `s` of the page's first pixel goes to `first + s * sample_step`.
-void read_page(TIFF* tiff, const Placement& place, int64_t first, int64_t sample_step, std::vector<float>& values) {
+/// How far apart the values of a file's axes lie in the upright image.
+struct Strides {
+  int64_t start = 0;
+  std::vector<int64_t> pages;
+  int64_t sample = 0, row = 0, column = 0;
+
+  int64_t page_start(const TiffAxes& axes, int64_t page) const {
+    int64_t at = start;
+    for (size_t i = pages.size(); i-- > 0; page /= axes.pages[i].size) at += page % axes.pages[i].size * pages[i];
+    return at;
+  }
+};
+
+/// Also gives the image its size and channels, and the geometry its order of axes.
+Strides arrange(const TiffAxes& axes, const TiffPages& pages, ImageGeometry& geometry, Image& image) {
+  Strides strides{.pages = std::vector<int64_t>(axes.pages.size())};
+  std::vector<std::pair<TiffAxis, int64_t*>> all;
+  for (size_t i = 0; i < axes.pages.size(); ++i) all.emplace_back(axes.pages[i], &strides.pages[i]);
+  all.push_back({{axes.row, pages.height}, &strides.row});
+  all.push_back({{axes.column, pages.width}, &strides.column});
+  all.insert(all.end() - (pages.planar ? 2 : 0), {{axes.sample, pages.samples}, &strides.sample});
+
+  std::map<char, int64_t> extent = {{'T', 1}, {'Z', 1}, {'C', 1}, {'Y', 1}, {'X', 1}};
+  std::string order;
+  for (auto& [axis, stride] : all) {
+    if (axis.name == 'S') axis.name = 'C';
+    if (axis.size > 1 && extent[axis.name] == 1 && axis.name >= 'X') order += axis.name;
+    extent[axis.name] *= axis.size;
+  }
+  if (std::ranges::is_sorted(order, std::greater())) {
+    order = "ZYX";
+  } else {
+    for (const char name : {'X', 'Y', 'Z'}) order.insert(0, extent[name] == 1 ? 1 : 0, name);
+    geometry.orientation = {.axis = {'Z' - order[0], 'Z' - order[1], 'Z' - order[2]}};
+    if (geometry.turned) fail<InputError>("has both an orientation tag and axes in another order than ZYX");
+  }
+  geometry.stored = {extent[order[0]], extent[order[1]], extent[order[2]]};
+  geometry.time_points = extent['T'];
+  image.channels = extent['C'];
+  const Placement place(geometry.orientation, geometry.stored, image.channels);
+  image.size = place.upright;
+  image.size[0] *= geometry.time_points;
+
+  // Axes of one name nest.
+  std::map<char, int64_t> next = {{'T', geometry.stored.product() * image.channels}, {'C', 1}};
+  for (int i = 0; i < 3; ++i) next[order[i]] = place.stride[i];
+  for (auto each = all.rbegin(); each != all.rend(); ++each) {
+    *each->second = next[each->first.name];
+    next[each->first.name] *= each->first.size;
+  }
+  strides.start = place.start;
+  return strides;
+}
+
+/// Reads a block of the page that lies `ahead` pages after the current one, in a stack with one directory.
+tmsize_t read_block_ahead(TIFF* tiff, uint32_t block, int64_t ahead, char* to, int bits) {
+  const uint64_t page_bytes = TIFFScanlineSize64(tiff) * field<uint32_t>(tiff, TIFFTAG_IMAGELENGTH) *
+                              (field<uint16_t>(tiff, TIFFTAG_PLANARCONFIG) == PLANARCONFIG_SEPARATE
+                                   ? field<uint16_t>(tiff, TIFFTAG_SAMPLESPERPIXEL, 1)
+                                   : 1);
+  TIFFGetSeekProc(tiff)(TIFFClientdata(tiff), TIFFGetStrileOffset(tiff, block) + ahead * page_bytes, SEEK_SET);
+  const tmsize_t size = TIFFGetReadProc(tiff)(TIFFClientdata(tiff), to, TIFFStripSize(tiff));
+  for (tmsize_t at = 0; TIFFIsByteSwapped(tiff) != 0 && bits >= 16 && at + bits / 8 <= size; at += bits / 8)
+    std::reverse(to + at, to + at + bits / 8);
+  return size;
+}
+
+/// Decodes the current page, or one `ahead` of it, into the values from `first`. They grow as rows arrive, so that a
+/// header that lies costs no memory. Missing blocks hold the no-data value, or 0.
+void read_page(TIFF* tiff, int64_t ahead, const Strides& strides, int64_t first, Image& image) {
   if (field<uint16_t>(tiff, TIFFTAG_PHOTOMETRIC) == PHOTOMETRIC_YCBCR &&
       (field<uint16_t>(tiff, TIFFTAG_COMPRESSION) != COMPRESSION_JPEG ||
        TIFFSetField(tiff, TIFFTAG_JPEGCOLORMODE, JPEGCOLORMODE_RGB) == 0)) {
@@ -194,6 +216,8 @@ void read_page(TIFF* tiff, const Placement& place, int64_t first, int64_t sample
                                                      std::free);
   if (!block) throw std::bad_alloc();
 
+  std::vector<float>& values = image.values;
+  const float filling = image.palette.empty() ? image.nodata.value_or(0) : 0;
   uint32_t index = 0;
   for (int64_t plane = 0; plane < page.samples; plane += together) {
     for (int64_t top = 0; top < page.height; top += block_height) {
@@ -201,18 +225,33 @@ void read_page(TIFF* tiff, const Placement& place, int64_t first, int64_t sample
         const int64_t rows = std::min(block_height, page.height - top),
                       columns = std::min(block_width, page.width - left);
         const auto decode = tiled ? TIFFReadEncodedTile : TIFFReadEncodedStrip;
-        if (decode(tiff, index, block.get(), block_height * row_bytes) < rows * row_bytes) fail_to_decode();
+        const bool missing = is_missing(tiff, index);
+        if (!missing && (ahead > 0 ? read_block_ahead(tiff, index, ahead, block.get(), page.bits)
+                                   : decode(tiff, index, block.get(), block_height * row_bytes)) < rows * row_bytes) {
+          fail_to_decode();
+        }
         for (int64_t row = 0; row < rows; ++row) {
           for (int64_t s = 0; s < together; ++s) {
-            const int64_t at =
-                first + (plane + s) * sample_step + (top + row) * place.stride[1] + left * place.stride[2];
-            values.resize(std::max({std::ssize(values), at + 1, at + (columns - 1) * place.stride[2] + 1}));
-            load_samples(encoding, block.get() + row * row_bytes, s, together, &values[at], place.stride[2], columns);
+            const int64_t at = first + (plane + s) * strides.sample + (top + row) * strides.row + left * strides.column;
+            values.resize(std::max({std::ssize(values), at + 1, at + (columns - 1) * strides.column + 1}), filling);
+            if (!missing)
+              load_samples(encoding, block.get() + row * row_bytes, s, together, &values[at], strides.column, columns);
           }
         }
       }
     }
   }
+}
+
+/// Makes white the highest value, as it is in all other files.
+void invert(Image& image, const Encoding& encoding, std::optional<int64_t> alpha) {
+  const double white = encoding.kind == Encoding::Unsigned ? std::ldexp(1.0, encoding.bits) - 1
+                       : encoding.kind == Encoding::Signed ? -1
+                                                           : 1;
+  for (int64_t i = 0; i < std::ssize(image.values); ++i) {
+    if (i % image.channels != alpha) image.values[i] = static_cast<float>(white - image.values[i]);
+  }
+  if (image.nodata) image.nodata = static_cast<float>(white - *image.nodata);
 }
 
 }  // namespace
@@ -236,7 +275,7 @@ TiffFile open_tiff(const std::filesystem::path& file, const char* mode) {
   return {TIFFOpen(file.c_str(), mode), TIFFClose};
 }
 
-Image read_tiff(const std::filesystem::path& file, int dims) {
+Image read_tiff(const std::filesystem::path& file, const Reading& reading) {
   const TiffFile handle = open_tiff(file, "rm");
   TIFF* tiff = handle.get();
   if (tiff == nullptr) fail_to_decode();
@@ -244,35 +283,44 @@ Image read_tiff(const std::filesystem::path& file, int dims) {
   const std::vector<uint64_t> offsets = find_pages(tiff);
   if (TIFFSetSubDirectory(tiff, offsets[0]) == 0) fail_to_decode();
   const Page page(tiff);
-  const int64_t pages = std::ssize(offsets);
-  check_claimed_size({pages, page.height, page.width, page.samples}, page.bits,
-                     8 * best_ratio(tiff) * std::filesystem::file_size(file));
+  const TiffPages pages{std::ssize(offsets), page.height, page.width, page.samples,
+                        page.samples > 1 && field<uint16_t>(tiff, TIFFTAG_PLANARCONFIG) == PLANARCONFIG_SEPARATE};
   TiffTags tags;
   read_tags(tiff, tags);
-  const Stack stack = find_stack(description, pages, page.samples, dims, tags);
-  // tifffile saves a volume of 3 or 4 slices as the planes of one colour page.
-  const bool planes_are_slices =
-      dims == 3 && pages == 1 && field<uint16_t>(tiff, TIFFTAG_PLANARCONFIG) == PLANARCONFIG_SEPARATE;
+  const TiffAxes axes = find_axes(description, pages, reading, tags);
+  const bool one_directory = axes.page_count() > pages.count;
+  if (one_directory && (TIFFIsTiled(tiff) != 0 || best_ratio(tiff) > 1))
+    fail<InputError>("has one page, but its description says {}", axes.page_count());
+  check_claimed_size({axes.page_count(), page.height, page.width, page.samples}, page.bits,
+                     8 * best_ratio(tiff) * std::filesystem::file_size(file));
 
-  const ImageGeometry geometry{Orientation::from_exif(tags.orientation),
-                               {planes_are_slices ? page.samples : stack.depth, page.height, page.width},
-                               tags.orientation != ORIENTATION_TOPLEFT,
-                               {},
-                               std::make_shared<TiffTags>(tags)};
-  Image image{.channels = planes_are_slices ? 1 : stack.channels * page.samples,
-              .type = page.encoding().type(),
-              .source = {ImageFormat::Tiff, false, std::make_shared<ImageGeometry>(geometry)}};
-  const Placement place(geometry.orientation, geometry.stored, image.channels);
-  image.size = place.upright;
-  if (image.channels == 1) image.palette = read_palette(tiff, page);
-  image.values.reserve(image.pixels() * image.channels);
-  for (int64_t i = 0; i < pages; ++i) {
-    if (i > 0 && TIFFSetSubDirectory(tiff, offsets[i]) == 0) fail_to_decode();
-    const int64_t slice = stack.channels_first ? i / stack.channels : i % stack.depth;
-    const int64_t channel = stack.channels_first ? i % stack.channels : i / stack.depth;
-    read_page(tiff, place, place.at(slice, 0) + channel * page.samples, planes_are_slices ? place.stride[0] : 1,
-              image.values);
+  ImageGeometry geometry{.orientation = Orientation::from_exif(tags.orientation),
+                         .turned = tags.orientation != ORIENTATION_TOPLEFT,
+                         .grid = map_grid(tags).value_or(axes.grid),
+                         .knows_slice_spacing = axes.knows_slice_spacing,
+                         .signature = field<const char*>(tiff, TIFFTAG_SOFTWARE, ""),
+                         .tiff = std::make_shared<TiffTags>(tags)};
+  Image image{.type = page.encoding().type(), .nodata = read_nodata(tiff)};
+  const Strides strides = arrange(axes, pages, geometry, image);
+  // tifffile marks the last of any four channels as alpha, even of floats.
+  if (axes.sample == 'S' && image.channels == page.samples && image.channels != reading.channels && !reading.format_1 &&
+      (axes.dialect != Dialect::Tifffile || page.format == SAMPLEFORMAT_UINT)) {
+    geometry.alpha = find_alpha(tiff, page);
   }
+  // ImageJ's colours are only for display. tifffile calls any array of truth values white-is-zero.
+  const bool displayed = axes.dialect != Dialect::ImageJ || reading.format_1;
+  if (displayed && image.channels == (geometry.alpha ? 2 : 1)) image.palette = read_palette(tiff, page);
+  const bool inverted = displayed && !reading.format_1 && !(page.bits == 1 && geometry.signature == "tifffile.py") &&
+                        field<uint16_t>(tiff, TIFFTAG_PHOTOMETRIC, PHOTOMETRIC_MINISBLACK) == PHOTOMETRIC_MINISWHITE;
+
+  image.values.reserve(image.pixels() * image.channels);
+  for (int64_t i = 0; i < axes.page_count(); ++i) {
+    if (pages.count > 1 && TIFFSetSubDirectory(tiff, offsets[axes.page_order.empty() ? i : axes.page_order[i]]) == 0)
+      fail_to_decode();
+    read_page(tiff, one_directory ? i : 0, strides, strides.page_start(axes, i), image);
+  }
+  if (inverted) invert(image, page.encoding(), geometry.alpha);
+  image.source = {ImageFormat::Tiff, false, std::make_shared<ImageGeometry>(std::move(geometry))};
   return image;
 }
 

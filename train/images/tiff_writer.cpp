@@ -1,5 +1,3 @@
-#include <fmt/core.h>
-
 #include <cerrno>
 
 #include "framework/base/files.h"
@@ -8,21 +6,6 @@
 namespace tapeline::images {
 namespace {
 
-/// Carries the input's voxel size over, in the input's own dialect.
-std::string describe_stack(const TiffTags& tags, const Shape& size, const Encoding& encoding, int64_t samples) {
-  if (!tags.imagej.empty()) return fmt::format("ImageJ=1.11a\nimages={0}\nslices={0}\n{1}", size[0], tags.imagej);
-  if (tags.ome.empty()) return "";
-  const std::string type = encoding.kind == Encoding::Real
-                               ? (encoding.bits == 32 ? "float" : "double")
-                               : fmt::format("{}int{}", encoding.kind == Encoding::Signed ? "" : "u", encoding.bits);
-  return fmt::format(
-      R"(<?xml version="1.0" encoding="UTF-8"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06">)"
-      R"(<Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYCZT" Type="{0}" SizeX="{1}" SizeY="{2}" )"
-      R"(SizeZ="{3}" SizeC="{4}" SizeT="1"{5}><Channel ID="Channel:0:0" SamplesPerPixel="{4}"/>)"
-      R"(<TiffData IFD="0" PlaneCount="{3}"/></Pixels></Image></OME>)",
-      type, size[2], size[1], size[0], samples, tags.ome);
-}
-
 void write_tags(TIFF* tiff, const TiffTags& tags) {
   TIFFSetField(tiff, TIFFTAG_ORIENTATION, tags.orientation);
   if (tags.x_resolution > 0 && tags.y_resolution > 0) {
@@ -30,14 +13,7 @@ void write_tags(TIFF* tiff, const TiffTags& tags) {
     TIFFSetField(tiff, TIFFTAG_YRESOLUTION, tags.y_resolution);
     TIFFSetField(tiff, TIFFTAG_RESOLUTIONUNIT, tags.resolution_unit);
   }
-  for (const GeoTag& geo : kGeoTags) {
-    if (!tags.geo.contains(geo.tag)) continue;
-    const TIFFFieldInfo info{
-        geo.tag, TIFF_VARIABLE2, TIFF_VARIABLE2, geo.type, FIELD_CUSTOM, 1, 1, const_cast<char*>("GeoTIFF")};
-    const std::string& bytes = tags.geo.at(geo.tag);
-    TIFFMergeFieldInfo(tiff, &info, 1);
-    TIFFSetField(tiff, geo.tag, static_cast<uint32_t>(bytes.size() / TIFFDataWidth(geo.type)), bytes.data());
-  }
+  write_geo_tags(tiff, tags);
 }
 
 void write_layout(TIFF* tiff, const Image& image, const Shape& size, const Encoding& encoding) {
@@ -76,31 +52,34 @@ void write_layout(TIFF* tiff, const Image& image, const Shape& size, const Encod
 
 }  // namespace
 
-void write_tiff(const std::filesystem::path& file, const std::filesystem::path& temporary, const Image& image) {
+void write_tiff(const Destination& to, const Image& image) {
   const ImageGeometry* geometry = image.source.geometry.get();
   const ImageGeometry layout = layout_of_result(image, geometry != nullptr && geometry->tiff);
   const Shape& size = layout.stored;
   const TiffTags tags = layout.tiff ? *layout.tiff : TiffTags();
   const Placement place(layout.orientation, size, image.channels);
-  const Encoding encoding = Encoding::of(std::max(image.type, SampleType::UInt8));
+  const Encoding encoding = stored_encoding(image);
   const int64_t sample_bytes = encoding.bits / 8;
   errno = 0;
-  const TiffFile tiff = open_tiff(temporary, image.values.size() * sample_bytes > INT32_MAX ? "w8" : "w");
-  if (!tiff) fail_to_write(file, errno);
-  const std::string description = describe_stack(tags, size, encoding, image.channels);
+  const TiffFile tiff = open_tiff(to.temporary, image.values.size() * sample_bytes > INT32_MAX ? "w8" : "w");
+  if (!tiff) fail_to_write(to.file, errno);
+  const std::string description = describe_result(layout, tags, encoding, image.channels);
   if (!description.empty()) TIFFSetField(tiff.get(), TIFFTAG_IMAGEDESCRIPTION, description.c_str());
+  if (!to.signature.empty()) TIFFSetField(tiff.get(), TIFFTAG_SOFTWARE, to.signature.c_str());
   std::vector<char> samples(size[2] * image.channels * sample_bytes);
-  for (int64_t page = 0; page < size[0]; ++page) {
+  for (int64_t page = 0; page < layout.time_points * size[0]; ++page) {
+    const float* volume = &image.values[page / size[0] * size.product() * image.channels];
     write_layout(tiff.get(), image, size, encoding);
     write_tags(tiff.get(), tags);
+    if (image.nodata) write_nodata(tiff.get(), *image.nodata);
     for (int64_t row = 0; row < size[1]; ++row) {
       for (int64_t c = 0; c < image.channels; ++c) {
-        store_samples(image.type, &image.values[place.at(page, row) + c], place.stride[2], &samples[c * sample_bytes],
-                      image.channels, size[2]);
+        store_samples(image.type, volume + place.at(page % size[0], row) + c, place.stride[2],
+                      &samples[c * sample_bytes], image.channels, size[2]);
       }
-      if (TIFFWriteScanline(tiff.get(), samples.data(), row, 0) < 0) fail_to_write(file, errno);
+      if (TIFFWriteScanline(tiff.get(), samples.data(), row, 0) < 0) fail_to_write(to.file, errno);
     }
-    if (TIFFWriteDirectory(tiff.get()) == 0) fail_to_write(file, errno);
+    if (TIFFWriteDirectory(tiff.get()) == 0) fail_to_write(to.file, errno);
   }
 }
 

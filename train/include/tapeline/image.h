@@ -5,6 +5,7 @@
 #include <array>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,7 +13,7 @@
 
 namespace tapeline {
 
-enum class ImageFormat { Png, Jpeg, Bmp, Tiff, Nifti };
+enum class ImageFormat { Png, Jpeg, Bmp, Tiff, Nifti, Gif, Nrrd, MetaImage };
 enum class SampleType { Bit, UInt8, Int8, UInt16, Int16, UInt32, Int32, Float32, Float64 };
 
 /// A file's orientation, voxel size and place in space.
@@ -25,7 +26,7 @@ struct ImageSource {
   std::shared_ptr<const ImageGeometry> geometry;
 };
 
-/// A picture or volume, upright: EXIF orientation is applied, and NIfTI is brought to RAS.
+/// A picture or volume, upright: EXIF orientation is applied, and a medical volume is brought to RAS.
 struct Image {
   Shape size;  ///< [H, W] or [D, H, W]
   int64_t channels = 1;
@@ -35,6 +36,8 @@ struct Image {
   /// If there is one, `values` are indices into it.
   std::vector<std::array<uint8_t, 3>> palette;
   ImageSource source;
+  /// The value, which may be NaN, of pixels that hold no data. TIFF and PNG files that are written declare it.
+  std::optional<float> nodata;
 
   int64_t pixels() const { return size.product(); }
 };
@@ -47,16 +50,16 @@ struct ReadOptions {
   std::vector<std::string>* warnings = nullptr;
 };
 
-/// Reads PNG, JPEG, BMP, TIFF or NIfTI. Throws InputError, naming the file, if it is damaged or too large,
-/// has other dimensions than `dims`, or holds a value that is not finite.
+/// Reads PNG, JPEG, BMP, GIF, TIFF, NIfTI, NRRD or MetaImage. Throws InputError, naming the file, if it is damaged or
+/// too large, has other dimensions than `dims`, or holds a value that is neither finite nor declared as no data.
 Image read_image(const std::filesystem::path& file, const ReadOptions& options = {});
 
-/// Writes PNG, TIFF or NIfTI, as the extension says, with the geometry of `image.source`. The file appears whole or not
-/// at all.
+/// Writes PNG, TIFF, NIfTI, NRRD or MetaImage, as the extension says, with the geometry of `image.source`. The file
+/// appears whole or not at all.
 void write_image(const std::filesystem::path& file, const Image& image);
 
-/// The extension for a result: its source's own (".tif", ".nii", ".nii.gz"), or ".png" for PNG, JPEG and BMP.
-/// It is ".tif" where PNG cannot hold the values: floats, 2 channels or more than 3.
+/// The extension for a result: its source's own (".tif", ".nii", ".nii.gz", ".nrrd", ".mha", ".mhd"), or ".png" for
+/// PNG, JPEG, BMP and GIF. It is ".tif" where PNG cannot hold the values: floats, 2 channels or more than 3.
 std::string result_extension(const Image& result);
 
 /// The bytes of a PNG file.
