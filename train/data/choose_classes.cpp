@@ -182,7 +182,7 @@ std::string guess(ClassMap& map, const Evidence& evidence, const std::string& pa
 }  // namespace
 
 ClassMap choose_classes(const std::vector<Surveyed>& pairs, const Config& config, Findings& findings) {
-  ClassMap map{config.data.classes, config.data.ignore, config.data.threshold};
+  ClassMap map = ClassMap::of(config.data);
   map.one_bit = std::ranges::all_of(pairs, [](const Surveyed& pair) { return pair.target_type == SampleType::Bit; });
   const Evidence evidence(pairs, map);
   const std::string palette_objection = evidence.merge_palettes(map.palette);

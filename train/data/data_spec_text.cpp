@@ -26,6 +26,11 @@ Json value_json(const MaskValue& value) {
 MaskValue to_value(const Json& json) {
   return json.is_array() ? MaskValue(json.get<Color>()) : MaskValue(json.get<int64_t>());
 }
+std::vector<MaskValue> to_values(const Json& parent, const char* key) {
+  std::vector<MaskValue> values;
+  for (const Json& entry : parent.value(key, Json::array())) values.push_back(to_value(entry));
+  return values;
+}
 
 DataSpec parse(const Json& json) {
   if (const int version = json.at("version"); version != kVersion) {
@@ -35,7 +40,9 @@ DataSpec parse(const Json& json) {
                 from_name<Normalization>(json.at("normalize"), kNormalizations)};
   const Json &masks = json.at("masks"), &targets = json.at("targets");
   for (const Json& entry : masks.at("classes"))
-    spec.classes.classes.push_back({to_value(entry.at("value")), entry.at("name")});
+    spec.classes.classes.push_back({to_value(entry.at("value")), entry.at("name"), to_values(entry, "more_values")});
+  spec.classes.more_ignored = to_values(masks, "more_ignored");
+  if (masks.contains("channel")) spec.classes.channel = masks["channel"].get<uint16_t>();
   if (masks.contains("ignore")) spec.classes.ignore = to_value(masks["ignore"]);
   if (masks.contains("threshold")) spec.classes.threshold = masks["threshold"].get<double>();
   masks.at("palette").get_to(spec.classes.palette);
@@ -63,8 +70,13 @@ bool is_consistent(const DataSpec& spec) {
 
 std::string DataSpec::to_text() const {
   Json masks = {{"classes", Json::array()}, {"palette", classes.palette}, {"one_bit", classes.one_bit}};
-  for (const ClassEntry& entry : classes.classes)
+  for (const ClassEntry& entry : classes.classes) {
     masks["classes"].push_back({{"name", entry.name}, {"value", value_json(entry.value)}});
+    for (const MaskValue& value : entry.more_values)
+      masks["classes"].back()["more_values"].push_back(value_json(value));
+  }
+  for (const MaskValue& value : classes.more_ignored) masks["more_ignored"].push_back(value_json(value));
+  if (classes.channel) masks["channel"] = *classes.channel;
   if (classes.ignore) masks["ignore"] = value_json(*classes.ignore);
   if (classes.threshold) masks["threshold"] = *classes.threshold;
   const Json targets = {{"channels", target.channels},     {"type", kSampleTypes[static_cast<int>(target.type)]},

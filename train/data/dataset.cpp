@@ -35,6 +35,7 @@ void check_against_config(const DataSpec& spec, const Config& config, Findings& 
 /// Adds a mask to the summary if it is for training. Returns whether it has foreground.
 bool count_classes(const Surveyed& pair, const ClassMap& classes, DataSummary& summary) {
   bool foreground = false;
+  if (pair.training) summary.ignored_pixels += pair.mask.nodata_pixels;
   for (const auto& [value, count] : pair.mask.counts) {
     const int16_t label = classes.label_of(value, pair.mask.palette).value_or(kIgnoredLabel);
     foreground = foreground || label > 0;
@@ -109,7 +110,7 @@ Dataset::Dataset(const Config& config, const TaskTargets& task, int threads)
   spec_ = {.task = config.data.task,
            .dims = static_cast<int>(config.model.dims),
            .normalization = config.data.normalize,
-           .classes = {{}, config.data.ignore, config.data.threshold}};
+           .classes = ClassMap::of(config.data)};
   Findings findings;
   const std::vector<Surveyed> pairs = survey(find_pairs(config.data, findings), spec_, task, threads, findings);
   if (!pairs.empty()) {
