@@ -45,6 +45,7 @@ Image images::decode_png(std::string_view bytes, bool keep_alpha) {
   const std::unique_ptr<void, void (*)(void*)> rows(std::calloc(size, 1), std::free);
   check_read(spng_decode_image(png.get(), rows.get(), size, SPNG_FMT_PNG, 0));
   check_read(spng_decode_chunks(png.get()));
+  if (bytes.size() - bytes.rfind("IEND") < 8) fail<InputError>("is truncated");  // libspng stops before the checksum.
   if (spng_exif exif{}; spng_get_exif(png.get(), &exif) == SPNG_OK)
     picture.orientation = exif_orientation({exif.data, exif.length});
   spng_text text{};
