@@ -40,6 +40,9 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/framework/cuda/*.cpp ${PROJECT_SOURCE_DIR}/ops/*_cuda.cpp)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${TAPELINE_CUDA_FLAGS}")
 
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/ops/*.cpp)
+set_source_files_properties(${sources} PROPERTIES COMPILE_DEFINITIONS TAPELINE_CUDA)
+
 # NVRTC gets the text of the very headers that the CPU's kernels are compiled from.
 file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   ${PROJECT_SOURCE_DIR}/framework/numeric/*.h ${PROJECT_SOURCE_DIR}/framework/cuda/*.cuh)

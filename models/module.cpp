@@ -1,5 +1,7 @@
 #include <tapeline/module.h>
 
+#include <set>
+
 #include "framework/base/check.h"
 #include "framework/tensor/tensor_state.h"
 
@@ -16,6 +18,8 @@ std::vector<Tensor> Module::parameters() const {
 NamedTensors Module::named_parameters() const {
   NamedTensors found;
   collect("", false, found);
+  std::set<const TensorState*> seen;  // A tied parameter is listed once, and so steps once.
+  std::erase_if(found, [&](const auto& entry) { return !seen.insert(&TensorState::of(entry.second)).second; });
   return found;
 }
 
@@ -76,7 +80,9 @@ void Module::to(DType dtype) {
 }
 
 Tensor Module::register_parameter(std::string name, Tensor value) {
-  value = register_buffer(std::move(name), value).set_requires_grad();
+  register_buffer(std::move(name), value);
+  TensorState::of(value).origin = nullptr;
+  tensors_.back().second = value.set_requires_grad();
   is_parameter_.back() = true;
   return value;
 }
@@ -84,7 +90,7 @@ Tensor Module::register_parameter(std::string name, Tensor value) {
 Tensor Module::register_buffer(std::string name, Tensor value) {
   TAPELINE_CHECK(std::ranges::count(tensors_, name, &NamedTensors::value_type::first) == 0,
                  "the module already has a tensor '{}'", name);
-  value = value.detach();
+  if (value.requires_grad()) value = value.detach();
   tensors_.emplace_back(std::move(name), value);
   is_parameter_.push_back(false);
   return value;

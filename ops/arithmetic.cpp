@@ -1,103 +1,68 @@
-#include <tapeline/op.h>
-#include <tapeline/ops.h>
+#include "ops/define.h"
 
 namespace tapeline {
 namespace {
 
 using Result = OpDefinition::Result;
-using Binary = Expr (*)(const Expr&, const Expr&);
-using BinaryDerivative = Exprs (*)(const Expr& a, const Expr& b, const Expr& gradient);
 
-const Op& binary(const char* name, Binary value, BinaryDerivative derivative, Result result = Result::Promoted,
-                 CastPolicy policy = CastPolicy::Promote) {
+/// `derivative` takes the N inputs and the result's gradient.
+template <int N, class Value, class Derivative>
+const Op& arithmetic(const char* name, Value value, Derivative derivative, Result result = Result::Promoted,
+                     CastPolicy policy = CastPolicy::Promote) {
   return register_op({
       .name = name,
-      .arity = 2,
+      .arity = N,
       .cast_policy = policy,
-      .expression = [value](const Exprs& x, const Options&) { return value(x[0], x[1]); },
-      .derivative = [derivative](const Exprs& x, const Expr& g, const Options&) { return derivative(x[0], x[1], g); },
+      .expression = [value](const Exprs& x, const Options&) { return positional<N>(value)(x); },
+      .derivative =
+          [derivative](Exprs x, Arg g, const Options&) {
+            x.push_back(g);
+            return positional<N + 1>(derivative)(x);
+          },
       .result = result,
   });
 }
 
-using E = const Expr&;
-
 /// The gradients of the smaller of two values. Equal ones share.
-Exprs to_smaller(E a, E b, E g) {
+Exprs to_smaller(Arg a, Arg b, Arg g) {
   const Expr share = where(eq(a, b), g * 0.5, g);
   return {where(a > b, 0, share), where(a < b, 0, share)};
 }
 
-const Op& kAdd = binary(
-    "add", [](E a, E b) { return a + b; },
-    [](E, E, E g) {
-      return Exprs{g, g};
-    });
-const Op& kSub = binary(
-    "sub", [](E a, E b) { return a - b; },
-    [](E, E, E g) {
-      return Exprs{g, -g};
-    });
-const Op& kMul = binary(
-    "mul", [](E a, E b) { return a * b; },
-    [](E a, E b, E g) {
-      return Exprs{g * b, g * a};
-    });
-const Op& kDiv = binary(
-    "div", [](E a, E b) { return a / b; },
-    [](E a, E b, E g) {
-      return Exprs{g / b, -g * (a / b / b)};
-    },
-    Result::Floating);
-const Op& kMinimum = binary("minimum", minimum, to_smaller);
-const Op& kMaximum = binary("maximum", maximum, [](E a, E b, E g) { return to_smaller(b, a, g); });
-
-Exprs pow_derivative(E a, E b, E g) {
+Exprs pow_derivative(Arg a, Arg b, Arg g) {
   return {where(eq(b, 0), 0, g * b * pow(a, b - 1)), where(eq(a, 0) * (b >= 0), 0, g * pow(a, b) * log(a))};
 }
 
-const Op& kPow = binary("pow", pow, pow_derivative, Result::Floating, CastPolicy::Float32);
-
-const Op& kClamp = register_op({
-    .name = "clamp",
-    .arity = 3,
-    .cast_policy = CastPolicy::Promote,
-    .expression = [](const Exprs& x, const Options&) { return minimum(maximum(x[0], x[1]), x[2]); },
-    .derivative =
-        [](const Exprs& x, E g, const Options&) {
-          return Exprs{where((x[0] >= x[1]) * (x[0] <= x[2]), g, 0), where((x[0] < x[1]) * (x[1] < x[2]), g, 0),
-                       where((x[0] > x[2]) + (x[2] < x[1]), g, 0)};
-        },
-    .result = Result::Promoted,
-});
+Exprs clamp_derivative(Arg x, Arg low, Arg high, Arg g) {
+  return {where((x >= low) * (x <= high), g, 0), where((x < low) * (low < high), g, 0),
+          where((x > high) + (high < low), g, 0)};
+}
 
 // Measured from the nearer end, so that both ends are exact.
-const Op& kLerp = register_op({
-    .name = "lerp",
-    .arity = 3,
-    .cast_policy = CastPolicy::Promote,
-    .expression =
-        [](const Exprs& x, const Options&) {
-          const Expr near_start = abs(x[2]) < 0.5;
-          return fma(where(near_start, x[2], x[2] - 1), x[1] - x[0], where(near_start, x[0], x[1]));
-        },
-    .derivative =
-        [](const Exprs& x, E g, const Options&) {
-          return Exprs{g * (1 - x[2]), g * x[2], g * (x[1] - x[0])};
-        },
-});
+Expr interpolate(Arg start, Arg end, Arg weight) {
+  const Expr near_start = abs(weight) < 0.5;
+  return fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end));
+}
 
-const Op& kWhere = register_op({
-    .name = "where",
-    .arity = 3,
-    .cast_policy = CastPolicy::Promote,
-    .expression = [](const Exprs& x, const Options&) { return where(x[0], x[1], x[2]); },
-    .derivative =
-        [](const Exprs& x, E g, const Options&) {
-          return Exprs{0, where(x[0], g, 0), where(x[0], 0, g)};
-        },
-    .result = Result::Promoted,
-});
+// clang-format off
+const Op& kAdd = arithmetic<2>("add", std::plus(), [](Arg, Arg, Arg g) { return Exprs{g, g}; });
+const Op& kSub = arithmetic<2>("sub", std::minus(), [](Arg, Arg, Arg g) { return Exprs{g, -g}; });
+const Op& kMul = arithmetic<2>("mul", std::multiplies(), [](Arg a, Arg b, Arg g) { return Exprs{g * b, g * a}; });
+const Op& kDiv = arithmetic<2>("div", std::divides(),
+    [](Arg a, Arg b, Arg g) { return Exprs{g / b, -g * (a / b / b)}; }, Result::Floating);
+const Op& kPow = arithmetic<2>("pow", [](Arg a, Arg b) { return pow(a, b); }, pow_derivative,
+    Result::Floating, CastPolicy::Float32);
+const Op& kMinimum = arithmetic<2>("minimum", [](Arg a, Arg b) { return minimum(a, b); }, to_smaller);
+const Op& kMaximum = arithmetic<2>("maximum", [](Arg a, Arg b) { return maximum(a, b); },
+    [](Arg a, Arg b, Arg g) { return to_smaller(b, a, g); });
+const Op& kClamp = arithmetic<3>("clamp", [](Arg x, Arg low, Arg high) { return minimum(maximum(x, low), high); },
+    clamp_derivative);
+const Op& kLerp = arithmetic<3>("lerp", interpolate,
+    [](Arg start, Arg end, Arg weight, Arg g) { return Exprs{g * (1 - weight), g * weight, g * (end - start)}; },
+    Result::Floating);
+const Op& kWhere = arithmetic<3>("where", [](Arg condition, Arg a, Arg b) { return where(condition, a, b); },
+    [](Arg condition, Arg, Arg, Arg g) { return Exprs{0, where(condition, g, 0), where(condition, 0, g)}; });
+// clang-format on
 
 }  // namespace
 

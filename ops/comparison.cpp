@@ -1,28 +1,28 @@
-#include <tapeline/op.h>
-#include <tapeline/ops.h>
+#include "ops/define.h"
 
 namespace tapeline {
 namespace {
 
-const Op& predicate(const char* name, int arity, Expr (*value)(const Exprs&)) {
+template <int N, class Value>
+const Op& predicate(const char* name, Value value) {
   return register_op({
       .name = name,
-      .arity = arity,
-      .expression = [value](const Exprs& x, const Options&) { return value(x); },
+      .arity = N,
+      .expression = [value](const Exprs& x, const Options&) { return positional<N>(value)(x); },
       .result = OpDefinition::Result::Bool,
   });
 }
 
-const Op& kEq = predicate("eq", 2, [](const Exprs& x) { return eq(x[0], x[1]); });
-const Op& kNe = predicate("ne", 2, [](const Exprs& x) { return ne(x[0], x[1]); });
-const Op& kLt = predicate("lt", 2, [](const Exprs& x) { return x[0] < x[1]; });
-const Op& kLe = predicate("le", 2, [](const Exprs& x) { return x[0] <= x[1]; });
-const Op& kGt = predicate("gt", 2, [](const Exprs& x) { return x[0] > x[1]; });
-const Op& kGe = predicate("ge", 2, [](const Exprs& x) { return x[0] >= x[1]; });
-const Op& kIsFinite = predicate("isfinite", 1, [](const Exprs& x) { return eq(x[0] * 0, 0); });
-const Op& kAnd = predicate("logical_and", 2, [](const Exprs& x) { return where(x[0], x[1], 0); });
-const Op& kOr = predicate("logical_or", 2, [](const Exprs& x) { return where(x[0], 1, x[1]); });
-const Op& kNot = predicate("logical_not", 1, [](const Exprs& x) { return eq(x[0], 0); });
+const Op& kEq = predicate<2>("eq", [](Arg a, Arg b) { return eq(a, b); });
+const Op& kNe = predicate<2>("ne", [](Arg a, Arg b) { return ne(a, b); });
+const Op& kLt = predicate<2>("lt", [](Arg a, Arg b) { return a < b; });
+const Op& kLe = predicate<2>("le", [](Arg a, Arg b) { return a <= b; });
+const Op& kGt = predicate<2>("gt", [](Arg a, Arg b) { return a > b; });
+const Op& kGe = predicate<2>("ge", [](Arg a, Arg b) { return a >= b; });
+const Op& kIsFinite = predicate<1>("isfinite", [](Arg a) { return eq(a * 0, 0); });
+const Op& kAnd = predicate<2>("logical_and", [](Arg a, Arg b) { return where(a, b, 0); });
+const Op& kOr = predicate<2>("logical_or", [](Arg a, Arg b) { return where(a, 1, b); });
+const Op& kNot = predicate<1>("logical_not", [](Arg a) { return eq(a, 0); });
 
 }  // namespace
 

@@ -21,16 +21,17 @@ EACH_THREAD_THEN_WAIT(thread) if (thread < half) sums[thread] += sums[thread + h
 constexpr const char* kWritePieces =
     "EACH_THREAD(thread) if (thread < kDigestPieces) output(thread, T(int((sums[0] >> 16 * thread) & 0xFFFF)));\n";
 
+}  // namespace
+
 void digest(Recipe& recipe, const Step& step) {
   const KernelOperand& input = step.inputs[0];
   const int64_t blocks = divide_up(input.program.count, kPositionsPerBlock);
-  const std::string sum_input =
-      std::string(
-          "const auto share = [&](Index position) { return digest_share(input(position), Bits32(position)); };\n") +
-      kSumShares;
   Kernel first(recipe, "digest", input.program.wide);
   first.declare_input("input", input);
   first.declare_index("count", input.program.count);
+  const std::string sum_input =
+      "const auto share = [&](Index position) { return digest_share(input(position), Bits32(" +
+      first.offset(step.attributes.as<Layout>()) + ")); };\n" + kSumShares;
   if (blocks == 1) {
     first.declare_output("output", step.outputs[0]);
     return first.launch(1, Kernel::kMaxThreads, sum_input + kWritePieces);
@@ -49,7 +50,4 @@ void digest(Recipe& recipe, const Step& step) {
                     kWritePieces);
 }
 
-[[maybe_unused]] const auto& kDigest = recipes().add("digest", digest);
-
-}  // namespace
 }  // namespace tapeline::cuda

@@ -1,30 +1,14 @@
 // Ops that only move elements: cat, stack, pad and flip.
 
-#include <tapeline/ops.h>
-
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/tape.h"
+#include "ops/define.h"
 
 namespace tapeline {
 namespace {
 
-const Op& kCat = register_composite("cat", CastPolicy::Promote);
-const Op& kPad = register_composite("pad", CastPolicy::Fallthrough);
-const Op& kFlip = register_composite("flip", CastPolicy::Fallthrough);
-
-}  // namespace
-
 // Each part is a copy into a slice of the result, which the fuser hands to the kernel that makes the part.
-Tensor cat(const std::vector<Tensor>& tensors, int dim) {
-  TAPELINE_CHECK(!tensors.empty(), "cat: it needs at least one tensor");
-  std::vector<Tensor> parts = tensors;
-  std::vector<Tensor*> castable;
-  castable.reserve(parts.size());
-  for (Tensor& part : parts) castable.push_back(&part);
-  const OpScope scope(kCat, castable);
-
-  dim = normalize_dim("cat", dim, parts[0].dim());
+Tensor concatenate(Inputs parts, const Options& options) {
+  TAPELINE_CHECK(!parts.empty(), "cat: it needs at least one tensor");
+  const int dim = normalize_dim("cat", whole_number(options, "dim"), parts[0].dim());
   Shape shape = parts[0].shape();
   DType dtype = parts[0].dtype();
   std::vector<int64_t> ends;
@@ -51,16 +35,10 @@ Tensor cat(const std::vector<Tensor>& tensors, int dim) {
   return result;
 }
 
-Tensor stack(const std::vector<Tensor>& tensors, int dim) {
-  std::vector<Tensor> parts;
-  parts.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) parts.push_back(tensor.unsqueeze(dim));
-  return cat(parts, dim);
-}
-
-Tensor pad(const Tensor& x, const Shape& amounts, double value) {
+Tensor padded(Inputs inputs, const Options& options) {
+  const Tensor& x = inputs[0];
+  const Shape amounts = options.integers("amounts");
   Tensor result = x;
-  const OpScope scope(kPad, {&result});
   TAPELINE_CHECK(amounts.size() % 2 == 0 && amounts.size() <= 2 * x.dim(),
                  "pad: {} are not pairs of amounts for the shape {}", to_string(amounts), to_string(x.shape()));
   for (int pair = 0; pair < amounts.size() / 2; ++pair) {
@@ -74,17 +52,17 @@ Tensor pad(const Tensor& x, const Shape& amounts, double value) {
     const auto border = [&](int64_t width) {
       Shape shape = result.shape();
       shape[dim] = std::max<int64_t>(width, 0);
-      return full({}, value, result.dtype(), x.device()).expand(shape);
+      return full({}, options.number("value"), result.dtype(), x.device()).expand(shape);
     };
     if (before > 0 || after > 0) result = cat({border(before), result, border(after)}, dim);
   }
   return result.shares_storage(x) ? result.clone() : result;
 }
 
-Tensor flip(const Tensor& x, const Shape& dims) {
-  Tensor input = x;
-  const OpScope scope(kFlip, {&input});
-  Layout layout = layout_of(input);
+Tensor mirrored(Inputs inputs, const Options& options) {
+  const Tensor& x = inputs[0];
+  const Shape dims = options.integers("dims");
+  Layout layout = layout_of(x);
   std::array<bool, Shape::kMaxRank> flipped{};
   for (const int64_t given : dims) {
     const int dim = normalize_dim("flip", given, x.dim());
@@ -92,10 +70,34 @@ Tensor flip(const Tensor& x, const Shape& dims) {
     flipped[dim] = true;
     layout = layout.sliced(dim, std::max<int64_t>(x.size(dim) - 1, 0), x.size(dim), -1);
   }
-  Tensor result = restrided(input, layout).clone();
-  record_gradient(result, {input}, {},
+  Tensor result = restrided(x, layout).clone();
+  record_gradient(result, {x}, {},
                   [dims](const Tensor& g, const auto&, const auto&) { return std::vector{flip(g, dims)}; });
   return result;
 }
+
+const Op& kCat =
+    register_op({.name = "cat", .arity = -1, .cast_policy = CastPolicy::Promote, .options = {{"dim", 0}}}, concatenate);
+const Op& kPad = register_op({.name = "pad", .options = {{"amounts", Shape()}, {"value", 0}}}, padded);
+const Op& kFlip = register_op({.name = "flip", .options = {{"dims", Shape()}}}, mirrored);
+
+}  // namespace
+
+Tensor cat(const std::vector<Tensor>& tensors, int dim) {
+  return kCat(std::vector<Operand>(tensors.begin(), tensors.end()), {{"dim", dim}});
+}
+
+Tensor stack(const std::vector<Tensor>& tensors, int dim) {
+  std::vector<Tensor> parts;
+  parts.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) parts.push_back(tensor.unsqueeze(dim));
+  return cat(parts, dim);
+}
+
+Tensor pad(const Tensor& x, const Shape& amounts, double value) {
+  return kPad({x}, {{"amounts", amounts}, {"value", value}});
+}
+
+Tensor flip(const Tensor& x, const Shape& dims) { return kFlip({x}, {{"dims", dims}}); }
 
 }  // namespace tapeline

@@ -1,32 +1,25 @@
 #include <tapeline/losses.h>
-#include <tapeline/ops.h>
 
 #include <limits>
 
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
 #include "ops/built_in_losses.h"
+#include "ops/define.h"
 
 namespace tapeline {
 namespace {
 
-const Op& kCrossEntropy = register_composite("cross_entropy", CastPolicy::Float32);
-const Op& kFocal = register_composite("focal", CastPolicy::Float32);
-const Op& kDice = register_composite("dice", CastPolicy::Float32);
-const Op& kMse = register_composite("mse", CastPolicy::Float32);
-const Op& kL1 = register_composite("l1", CastPolicy::Float32);
-
-Expr softplus(const Expr& x) { return maximum(x, 0) + log(1 + exp(-abs(x))); }
+Expr bce_of(Arg logit, Arg target) { return maximum(logit, 0) + log(1 + exp(-abs(logit))) - logit * target; }
 
 /// The loss of each element.
 const Op& kBce = register_op({
     .name = "bce",
     .arity = 2,
     .cast_policy = CastPolicy::Float32,
-    .expression = [](const Exprs& x, const Options&) { return softplus(x[0]) - x[0] * x[1]; },
+    .expression = [](const Exprs& x, const Options&) { return bce_of(x[0], x[1]); },
     .derivative =
-        [](const Exprs& x, const Expr& g, const Options&) {
-          return Exprs{g * (1 / (1 + exp(-x[0])) - x[1]), -g * x[0]};
+        [](const Exprs& x, Arg g, const Options&) {
+          const Expr &logit = x[0], &target = x[1];
+          return Exprs{g * (1 / (1 + exp(-logit)) - target), -g * logit};
         },
 });
 
@@ -45,9 +38,9 @@ struct Classes {
     // With one plane for each class, the steps across classes run on long vectors.
     planar_logits = logits.contiguous().to(dtype);
     one_hot = eq(label, arange(logits.size(1), DType::Float32, logits.device()).reshape(along_classes));
-    scored = map({label, ignore_index, logits.size(1)}, dtype, [](const Exprs& v) {
-      const Expr is_class = (v[0] >= 0) * (v[0] < v[2]) * eq(floor(v[0]), v[0]);
-      return where(eq(v[0], v[1]), 0, where(is_class, 1, std::numeric_limits<double>::quiet_NaN()));
+    scored = map({label, ignore_index, logits.size(1)}, dtype, [](Arg label, Arg ignored, Arg classes) {
+      const Expr is_class = (label >= 0) * (label < classes) * eq(floor(label), label);
+      return where(eq(label, ignored), 0, where(is_class, 1, std::numeric_limits<double>::quiet_NaN()));
     });
   }
 
@@ -67,11 +60,11 @@ Tensor weighted_mean(const Tensor& values, const Tensor& weights) {
   return sum(where(weights, values * weights, 0)) / where(total, total, 1);
 }
 
-Tensor elementwise_loss(const Op& op, Tensor prediction, Tensor target, const Tensor& scored,
-                        Tensor (*loss)(const Tensor&, const Tensor&)) {
-  const OpScope scope(op, {&prediction, &target});
+/// Of a prediction, a target, and optionally what is scored.
+Tensor mean_loss(Inputs inputs, Tensor (*loss)(const Tensor&, const Tensor&)) {
+  const Tensor &prediction = inputs[0], &target = inputs[1], &scored = inputs[2];
   TAPELINE_CHECK(prediction.shape() == target.shape(), "{}: the prediction {} and the target {} differ in shape",
-                 op.name(), to_string(prediction.shape()), to_string(target.shape()));
+                 OpScope::label().name, to_string(prediction.shape()), to_string(target.shape()));
   const DType result = promote(prediction.dtype(), target.dtype());
   const DType dtype = accumulator_dtype(result);
   const Tensor values = loss(prediction.to(dtype), target.to(dtype));
@@ -79,6 +72,66 @@ Tensor elementwise_loss(const Op& op, Tensor prediction, Tensor target, const Te
       scored.defined() ? weighted_mean(values, scored.to(dtype)) : sum(values) / std::max<int64_t>(values.numel(), 1);
   return is_floating(result) ? mean.to(result) : mean;
 }
+
+Tensor mse_of(Inputs inputs, const Options& /*options*/) {
+  return mean_loss(inputs, [](const Tensor& x, const Tensor& target) { return square(x - target); });
+}
+
+Tensor l1_of(Inputs inputs, const Options& /*options*/) {
+  return mean_loss(inputs, [](const Tensor& x, const Tensor& target) { return abs(x - target); });
+}
+
+Tensor cross_entropy_of(Inputs inputs, const Options& options) {
+  const Tensor &logits = inputs[0], &class_weights = inputs[2];
+  const Classes classes(logits, inputs[1], whole_number(options, "ignore_index"));
+  Tensor weights = classes.scored;
+  if (class_weights.defined()) {
+    if (class_weights.shape() != Shape{logits.size(1)}) {
+      fail<InputError>("cross_entropy: there are {} classes, but class_weights has the shape {}", logits.size(1),
+                       to_string(class_weights.shape()));
+    }
+    weights = weights * classes.pick(class_weights.detach().to(weights.dtype()).reshape(classes.along_classes));
+  }
+  return weighted_mean(-classes.pick(log_softmax(classes.planar_logits, 1)), weights).to(logits.dtype());
+}
+
+Tensor focal_of(Inputs inputs, const Options& options) {
+  const Classes classes(inputs[0], inputs[1], whole_number(options, "ignore_index"));
+  const Tensor log_p = classes.pick(log_softmax(classes.planar_logits, 1));
+  // The floor keeps the gradient finite for a gamma below 1.
+  const Tensor focus = pow(maximum(1 - exp(log_p), 1e-20), options.number("gamma"));
+  return weighted_mean(-log_p * focus, classes.scored).to(inputs[0].dtype());
+}
+
+Tensor dice_of(Inputs inputs, const Options& options) {
+  const Tensor& logits = inputs[0];
+  const Classes classes(logits, inputs[1], whole_number(options, "ignore_index"));
+  if (logits.size(1) < 2)
+    fail<InputError>("dice: it needs a class besides the background, but the logits are {}", to_string(logits.shape()));
+  Shape pixels = natural_order(logits.dim());
+  pixels.erase(1);
+  const Tensor predicted = softmax(classes.planar_logits, 1) * classes.scored;
+  const Tensor truth = classes.one_hot * classes.scored;
+  const Tensor scores = (2 * sum(predicted * truth, pixels) + 1) / (sum(predicted + truth, pixels) + 1);
+  return (1 - mean(scores.slice(0, 1, logits.size(1)))).to(logits.dtype());
+}
+
+/// A third input is optional. `values` counts the first inputs that hold no labels, and so are autocast.
+OpDefinition loss_op(const char* name, int arity, int values, const Options& options = {}) {
+  return {.name = name,
+          .arity = arity,
+          .cast_policy = CastPolicy::Float32,
+          .options = options,
+          .optional_inputs = arity - 2,
+          .autocast_inputs = values};
+}
+
+const Op& kCrossEntropy =
+    register_op(loss_op("cross_entropy", 3, 1, {{"ignore_index", kIgnoreIndex}}), cross_entropy_of);
+const Op& kFocal = register_op(loss_op("focal", 2, 1, {{"gamma", 2}, {"ignore_index", kIgnoreIndex}}), focal_of);
+const Op& kDice = register_op(loss_op("dice", 2, 1, {{"ignore_index", kIgnoreIndex}}), dice_of);
+const Op& kMse = register_op(loss_op("mse", 3, 2), mse_of);
+const Op& kL1 = register_op(loss_op("l1", 3, 2), l1_of);
 
 using ElementwiseLoss = Tensor (*)(const Tensor&, const Tensor&, const Tensor&);
 
@@ -142,55 +195,29 @@ Loss make_focal(const Options& given) {
 }  // namespace
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const Tensor& class_weights, int64_t ignore_index) {
-  Tensor input = logits;
-  const OpScope scope(kCrossEntropy, {&input});
-  const Classes classes(input, labels, ignore_index);
-  Tensor weights = classes.scored;
-  if (class_weights.defined()) {
-    if (class_weights.shape() != Shape{logits.size(1)}) {
-      fail<InputError>("cross_entropy: there are {} classes, but class_weights has the shape {}", logits.size(1),
-                       to_string(class_weights.shape()));
-    }
-    weights = weights * classes.pick(class_weights.detach().to(weights.dtype()).reshape(classes.along_classes));
-  }
-  return weighted_mean(-classes.pick(log_softmax(classes.planar_logits, 1)), weights).to(input.dtype());
+  return kCrossEntropy({logits, labels, class_weights}, {{"ignore_index", ignore_index}});
 }
 
 Tensor focal_loss(const Tensor& logits, const Tensor& labels, double gamma, int64_t ignore_index) {
-  Tensor input = logits;
-  const OpScope scope(kFocal, {&input});
-  const Classes classes(input, labels, ignore_index);
-  const Tensor log_probability = classes.pick(log_softmax(classes.planar_logits, 1));
-  // The floor keeps the gradient finite for a gamma below 1.
-  const Tensor doubt = maximum(1 - exp(log_probability), 1e-20);
-  return weighted_mean(-log_probability * pow(doubt, gamma), classes.scored).to(input.dtype());
+  return kFocal({logits, labels}, {{"gamma", gamma}, {"ignore_index", ignore_index}});
 }
 
 Tensor dice_loss(const Tensor& logits, const Tensor& labels, int64_t ignore_index) {
-  Tensor input = logits;
-  const OpScope scope(kDice, {&input});
-  const Classes classes(input, labels, ignore_index);
-  if (logits.size(1) < 2)
-    fail<InputError>("dice: it needs a class besides the background, but the logits are {}", to_string(logits.shape()));
-  Shape pixels = natural_order(logits.dim());
-  pixels.erase(1);
-  const Tensor predicted = softmax(classes.planar_logits, 1) * classes.scored;
-  const Tensor truth = classes.one_hot * classes.scored;
-  const Tensor scores = (2 * sum(predicted * truth, pixels) + 1) / (sum(predicted + truth, pixels) + 1);
-  return (1 - mean(scores.slice(0, 1, logits.size(1)))).to(input.dtype());
+  return kDice({logits, labels}, {{"ignore_index", ignore_index}});
 }
 
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target, const Tensor& scored) {
-  return elementwise_loss(kBce, logits, target, scored, [](const Tensor& x, const Tensor& t) { return kBce({x, t}); });
+  std::vector inputs{logits, target, scored};
+  const OpScope scope(kBce, {&inputs[0], &inputs[1]});
+  return mean_loss(inputs, [](const Tensor& x, const Tensor& t) { return kBce({x, t}); });
 }
 
 Tensor mse_loss(const Tensor& prediction, const Tensor& target, const Tensor& scored) {
-  return elementwise_loss(kMse, prediction, target, scored,
-                          [](const Tensor& x, const Tensor& t) { return square(x - t); });
+  return kMse({prediction, target, scored});
 }
 
 Tensor l1_loss(const Tensor& prediction, const Tensor& target, const Tensor& scored) {
-  return elementwise_loss(kL1, prediction, target, scored, [](const Tensor& x, const Tensor& t) { return abs(x - t); });
+  return kL1({prediction, target, scored});
 }
 
 std::vector<option::BuiltIn> built_in_losses() {

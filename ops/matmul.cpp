@@ -1,40 +1,16 @@
-#include <tapeline/ops.h>
-
 #include "framework/cpu/stream.h"
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
 #include "ops/cpu/product.h"
+#include "ops/define.h"
 
 namespace tapeline {
+
+namespace cuda {
+void matmul(Recipe& recipe, const Step& step);
+}
+
 namespace {
 
-std::vector<TensorSpec> product_shape(const std::vector<TensorSpec>& inputs, const Options& /*options*/) {
-  const Shape& a = inputs[0].shape;
-  const Shape& b = inputs[1].shape;
-  TAPELINE_CHECK(a.size() == 3 && b.size() == 3 && a[0] == b[0] && a[2] == b[1], "matmul: cannot multiply {} by {}",
-                 to_string(a), to_string(b));
-  TAPELINE_CHECK(is_floating(inputs[0].dtype) && inputs[0].dtype == inputs[1].dtype,
-                 "matmul: it needs floating-point inputs, not {}", to_string(inputs[0].dtype));
-  return {{{a[0], a[1], b[2]}, inputs[0].dtype}};
-}
-
-std::vector<Tensor> product_gradient(const GradientCall& call) {
-  return {call.needed[0] ? matmul(call.gradient, call.inputs[1].transpose(1, 2)) : Tensor(),
-          call.needed[1] ? matmul(call.inputs[0].transpose(1, 2), call.gradient) : Tensor()};
-}
-
 /// [B, M, K] times [B, K, N].
-const Op& kMatmul = register_op({
-    .name = "matmul",
-    .arity = 2,
-    .cast_policy = CastPolicy::Lower,
-    .deterministic = true,
-    .shape_rule = product_shape,
-    .gradient = product_gradient,
-});
-
-const Op& kLinear = register_composite("linear", CastPolicy::Lower);
-
 template <class T>
 void matmul_on_cpu(const cpu::StreamCall& call) {
   const int64_t batch = call.inputs[0].shape()[0];
@@ -70,8 +46,7 @@ void matmul_on_cpu(const cpu::StreamCall& call) {
   });
 }
 
-[[maybe_unused]] const auto& kMatmulOnCpu =
-    cpu::stream_kernels().add("matmul", {matmul_on_cpu<float>, matmul_on_cpu<double>});
+void matmul_kernel(const cpu::StreamCall& call) { (call.wide() ? matmul_on_cpu<double> : matmul_on_cpu<float>)(call); }
 
 Shape without_last_two(const Shape& shape) { return Shape(std::span(shape.begin(), shape.end() - 2)); }
 
@@ -80,40 +55,55 @@ Shape followed_by(Shape shape, const Shape& more) {
   return shape;
 }
 
-}  // namespace
+extern const Op& kMatmul;
 
-Tensor matmul(const Tensor& a, const Tensor& b) {
-  Tensor left = a;
-  Tensor right = b;
-  const OpScope scope(kMatmul, {&left, &right});
+Tensor batched_product(const Tensor& a, const Tensor& b) {
+  Tensor result = launch(kMatmul, {a, b}, {{{a.size(0), a.size(1), b.size(2)}, a.dtype()}})[0];
+  record_gradient(result, {a, b}, {a, b}, [](const Tensor& g, const auto& saved, const auto& needed) {
+    return std::vector{needed[0] ? batched_product(g, saved[1].transpose(1, 2)) : Tensor(),
+                       needed[1] ? batched_product(saved[0].transpose(1, 2), g) : Tensor()};
+  });
+  return result;
+}
+
+Tensor product(Inputs inputs, const Options& /*options*/) {
+  const DType dtype = promote(inputs[0].dtype(), inputs[1].dtype());
+  const Tensor a = inputs[0].to(dtype), b = inputs[1].to(dtype);
   TAPELINE_CHECK(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2),
                  "matmul: cannot multiply {} by {}", to_string(a.shape()), to_string(b.shape()));
-  if (b.dim() == 1) return matmul(left, right.unsqueeze(1)).squeeze(-1);
-  if (a.dim() == 1) return matmul(left.unsqueeze(0), right).squeeze(-2);
+  TAPELINE_CHECK(is_floating(dtype), "matmul: it needs floating-point inputs, not {}", to_string(dtype));
+  if (b.dim() == 1) return matmul(a, b.unsqueeze(1)).squeeze(-1);
+  if (a.dim() == 1) return matmul(a.unsqueeze(0), b).squeeze(-2);
 
-  const DType dtype = promote(left.dtype(), right.dtype());
   const Shape batch = broadcast_shapes("matmul", without_last_two(a.shape()), without_last_two(b.shape()));
   const Shape result = followed_by(batch, {a.size(-2), b.size(-1)});
   // One right matrix makes the whole left batch one tall matrix.
-  if (b.dim() == 2)
-    return kMatmul({left.to(dtype).flatten(0, -2).unsqueeze(0), right.to(dtype).unsqueeze(0)}).reshape(result);
+  if (b.dim() == 2) return batched_product(a.flatten(0, -2).unsqueeze(0), b.unsqueeze(0)).reshape(result);
   const auto batched = [&](const Tensor& x) {
     const Shape matrix = x.shape().from(x.dim() - 2);
-    return x.to(dtype).expand(followed_by(batch, matrix)).reshape(followed_by({batch.product()}, matrix));
+    return x.expand(followed_by(batch, matrix)).reshape(followed_by({batch.product()}, matrix));
   };
-  return kMatmul({batched(left), batched(right)}).reshape(result);
+  const Tensor left = batched(a);
+  return batched_product(left, batched(b)).reshape(result);
 }
 
-Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  Tensor input = x;
-  Tensor matrix = weight;
-  Tensor shift = bias;
-  const OpScope scope(kLinear, {&input, &matrix, &shift});
+Tensor affine(Inputs inputs, const Options& /*options*/) {
+  const Tensor &x = inputs[0], &weight = inputs[1], &bias = inputs[2];
   TAPELINE_CHECK(weight.dim() == 2 && x.dim() > 0 && x.size(-1) == weight.size(1),
                  "linear: the input {} does not go with the weight {}", to_string(x.shape()),
                  to_string(weight.shape()));
-  const Tensor product = matmul(input, matrix.transpose(0, 1));
-  return shift.defined() ? product + shift : product;
+  const Tensor y = matmul(x, weight.transpose(0, 1));
+  return bias.defined() ? y + bias : y;
 }
+
+const Op& kMatmul = register_op({.name = "matmul", .arity = 2, .cast_policy = CastPolicy::Lower}, product,
+                                {{"cpu", matmul_kernel}, TAPELINE_ON_CUDA(cuda::matmul)});
+const Op& kLinear =
+    register_op({.name = "linear", .arity = 3, .cast_policy = CastPolicy::Lower, .optional_inputs = 1}, affine);
+
+}  // namespace
+
+Tensor matmul(const Tensor& a, const Tensor& b) { return kMatmul({a, b}); }
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) { return kLinear({x, weight, bias}); }
 
 }  // namespace tapeline

@@ -49,6 +49,8 @@ cublasComputeType_t compute_type(DType dtype) {
   return dtype == DType::Float32 && !deterministic() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 
+}  // namespace
+
 void matmul(Recipe& recipe, const Step& step) {
   const KernelOperand &a = step.inputs[0], &b = step.inputs[1], &c = step.outputs[0];
   const int64_t batch = a.shape[0], rows = a.shape[1], depth = a.shape[2], columns = b.shape[2];
@@ -74,7 +76,4 @@ void matmul(Recipe& recipe, const Step& step) {
   });
 }
 
-[[maybe_unused]] const auto& kMatmul = recipes().add("matmul", matmul);
-
-}  // namespace
 }  // namespace tapeline::cuda

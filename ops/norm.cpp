@@ -1,16 +1,7 @@
-#include <tapeline/ops.h>
-
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/tape.h"
+#include "ops/define.h"
 
 namespace tapeline {
 namespace {
-
-const Op& kBatchNorm = register_composite("batch_norm", CastPolicy::Fallthrough);
-const Op& kInstanceNorm = register_composite("instance_norm", CastPolicy::Fallthrough);
-const Op& kGroupNorm = register_composite("group_norm", CastPolicy::Fallthrough);
-const Op& kLayerNorm = register_composite("layer_norm", CastPolicy::Fallthrough);
 
 /// What shares statistics: the elements along `dims`, and if there are `groups`, the channels of each.
 struct Population {
@@ -37,19 +28,33 @@ struct Moments {
   Tensor variance;
 };
 
-// One pass over x. Sums are taken about a value from the middle, so that a large mean cancels nothing.
+/// The mean of a corner that holds at least 1 / kShare of the population. Whatever the values, the square of its
+/// distance from the whole mean is then at most kShare variances.
+Tensor rough_mean(Tensor x, const Shape& dims) {
+  constexpr int64_t kShare = 16;
+  int64_t share = kShare;
+  for (const int64_t dim : dims) {
+    const int64_t size = x.shape()[dim], kept = divide_up(size, share);
+    x = x.slice(static_cast<int>(dim), 0, kept);
+    share = std::max<int64_t>(share * kept / size, 1);
+  }
+  const Population corner(x, dims);
+  return corner.sum(x) / corner.count;
+}
+
+// One pass over x. Sums are taken about a rough mean, so that subtracting its square cancels only a few bits.
 Moments moments_of(const Tensor& x, const Population& population) {
   const DType dtype = accumulator_dtype(x.dtype());
-  Tensor pivot = x;
-  for (const int64_t dim : population.dims)
-    pivot = pivot.slice(static_cast<int>(dim), x.shape()[dim] / 2, x.shape()[dim] / 2 + 1);
-  const Tensor offsets = map({x, pivot}, dtype, [](const Exprs& v) { return v[0] - v[1]; });
-  const Tensor first = population.sum(offsets);
-  const Tensor second = population.sum(square(offsets));
-  const double n = population.count;
-  const Tensor mean = map({first, pivot, n}, dtype, [](const Exprs& v) { return v[0] / v[2] + v[1]; });
-  const Tensor variance = map({first, second, n}, dtype,
-                              [](const Exprs& v) { return maximum(fma(-(v[0] / v[2]), v[0] / v[2], v[1] / v[2]), 0); });
+  const Tensor pivot = rough_mean(x, population.dims);
+  const Tensor offsets = map({x, pivot}, dtype, std::minus());
+  const Tensor sum = population.sum(offsets);
+  const Tensor squares = population.sum(square(offsets));
+  const Tensor mean =
+      map({sum, pivot, population.count}, dtype, [](Arg sum, Arg pivot, Arg n) { return sum / n + pivot; });
+  // Squares that overflow give NaN. An infinite variance would turn the result into zeros, with no sign of a fault.
+  const Tensor variance = map({sum, squares, population.count}, dtype, [](Arg sum, Arg squares, Arg n) {
+    return maximum(fma(-(sum / n), sum / n, squares / n), squares * 0);
+  });
   if (population.groups == 0) return {mean, variance};
   const Tensor group_mean = population.pooled(mean);
   return {group_mean, population.pooled(variance + square(mean - group_mean))};
@@ -63,12 +68,15 @@ std::vector<Tensor> normalize_gradient(const Tensor& g, const std::vector<Tensor
   const Operand weight = or_number(saved[4], 1);
   const Tensor plain = population.sum(g);
   const Tensor centred =
-      population.sum(map({x, mean, g}, mean.dtype(), [](const Exprs& v) { return (v[0] - v[1]) * v[2]; }));
+      population.sum(map({x, mean, g}, mean.dtype(), [](Arg x, Arg mean, Arg g) { return (x - mean) * g; }));
   const Tensor constant = population.pooled(plain * weight) * inverse_spread / -population.count;
-  const Tensor slope = map({population.pooled(centred * weight), inverse_spread, population.count}, mean.dtype(),
-                           [](const Exprs& v) { return -(v[0] * v[1]) * v[1] * v[1] / v[2]; });
+  const Tensor slope =
+      map({population.pooled(centred * weight), inverse_spread, population.count}, mean.dtype(),
+          [](Arg centred, Arg inverse, Arg n) { return -(centred * inverse) * inverse * inverse / n; });
   const Tensor input_gradient = map({x, mean, g, gain, slope, constant}, x.dtype(),
-                                    [](const Exprs& v) { return fma(v[2], v[3], fma(v[0] - v[1], v[4], v[5])); });
+                                    [](Arg x, Arg mean, Arg g, Arg gain, Arg slope, Arg constant) {
+                                      return fma(g, gain, fma(x - mean, slope, constant));
+                                    });
   return {input_gradient, centred * inverse_spread, plain};
 }
 
@@ -81,10 +89,10 @@ Tensor normalize(const Tensor& x, const Population& population, const Tensor& we
   const Moments moments = moments_of(x.detach(), population);
   const DType dtype = moments.mean.dtype();
   const Tensor inverse_spread =
-      map({moments.variance, eps}, dtype, [](const Exprs& v) { return 1 / sqrt(v[0] + v[1]); });
-  const Tensor gain = map({inverse_spread, or_number(weight, 1)}, dtype, [](const Exprs& v) { return v[0] * v[1]; });
+      map({moments.variance, eps}, dtype, [](Arg variance, Arg eps) { return 1 / sqrt(variance + eps); });
+  const Tensor gain = map({inverse_spread, or_number(weight, 1)}, dtype, std::multiplies());
   Tensor result = map({x, moments.mean, gain, or_number(bias, 0)}, x.dtype(),
-                      [](const Exprs& v) { return fma(v[0] - v[1], v[2], v[3]); });
+                      [](Arg x, Arg mean, Arg gain, Arg bias) { return fma(x - mean, gain, bias); });
   record_gradient(result, {x, weight, bias}, {x, moments.mean, inverse_spread, gain, weight},
                   [population](const Tensor& g, const auto& saved, const auto&) {
                     return normalize_gradient(g, saved, population);
@@ -106,25 +114,24 @@ Tensor per_channel(const Tensor& values, const Tensor& x) {
   return values.reshape(shape);
 }
 
-Tensor normalize_channels(const Op& op, Tensor x, Tensor weight, Tensor bias, double eps, int64_t groups,
-                          Moments* used = nullptr) {
-  const OpScope scope(op, {&x});
-  weight = per_channel(weight, x);
-  bias = per_channel(bias, x);
+/// Over the spatial dimensions, and for `batch` over the samples too. With `batch`, it gives its moments there.
+Tensor normalize_channels(const Tensor& x, const Tensor& weight, const Tensor& bias, const Options& options,
+                          int64_t groups = 0, Moments* batch = nullptr) {
+  const Tensor scale = per_channel(weight, x), shift = per_channel(bias, x);
   Shape dims = natural_order(x.dim()).from(2);
-  if (&op == &kBatchNorm) dims.insert(0, 0);
+  if (batch != nullptr) dims.insert(0, 0);
   const Population population(x, dims, groups);
   if (groups == 0 && population.count == 1) {
     fail<InputError>(
         "{}: the input {} has a single value for each channel, which has no spread; use a larger patch or "
         "batch, fewer levels, or group norm",
-        op.name(), to_string(x.shape()));
+        OpScope::label().name, to_string(x.shape()));
   }
-  return normalize(x, population, weight, bias, eps, used);
+  return normalize(x, population, scale, shift, options.number("eps"), batch);
 }
 
 Tensor multiply_add(const Tensor& x, const Tensor& gain, const Tensor& shift) {
-  Tensor result = map({x, gain, shift}, x.dtype(), [](const Exprs& v) { return fma(v[0], v[1], v[2]); });
+  Tensor result = map({x, gain, shift}, x.dtype(), [](Arg x, Arg gain, Arg shift) { return fma(x, gain, shift); });
   record_gradient(result, {x, gain, shift}, {x, gain}, [](const Tensor& g, const auto& saved, const auto&) {
     const Tensor wide = g.to(saved[1].dtype());
     return std::vector{wide * saved[1], wide * saved[0], wide};
@@ -132,65 +139,96 @@ Tensor multiply_add(const Tensor& x, const Tensor& gain, const Tensor& shift) {
   return result;
 }
 
+/// When training, the further results are those of BatchStatistics.
+std::vector<Tensor> by_batch(Inputs inputs, const Options& options) {
+  const Tensor &x = inputs[0], &running_mean = inputs[1], &running_var = inputs[2], &weight = inputs[3],
+               &bias = inputs[4];
+  const Tensor mean = per_channel(running_mean, x), variance = per_channel(running_var, x);
+  if (options.flag("training")) {
+    Moments batch;
+    const Tensor y = normalize_channels(x, weight, bias, options, 0, &batch);
+    if (x.numel() == 0) return {y, Tensor(), Tensor()};
+    const double count = static_cast<double>(x.numel()) / static_cast<double>(x.size(1));
+    const Tensor batch_mean = batch.mean.flatten(), unbiased = (batch.variance * (count / (count - 1))).flatten();
+    if (mean.defined()) lerp(running_mean, batch_mean, options.number("momentum"), running_mean);
+    if (variance.defined()) lerp(running_var, unbiased, options.number("momentum"), running_var);
+    return {y, batch_mean, unbiased};
+  }
+  TAPELINE_CHECK(mean.defined() && variance.defined(), "batch_norm: outside training it needs running statistics");
+  const Tensor spread = sqrt(variance.to(accumulator_dtype(x.dtype())) + options.number("eps"));
+  const Tensor gain = or_number(per_channel(weight, x), 1) / spread;
+  // Folded as PyTorch folds it, so that prediction makes one pass over each value.
+  return {multiply_add(x, gain, or_number(per_channel(bias, x), 0) - mean * gain)};
+}
+
+Tensor by_instance(Inputs inputs, const Options& options) {
+  return normalize_channels(inputs[0], inputs[1], inputs[2], options);
+}
+
+Tensor by_group(Inputs inputs, const Options& options) {
+  const Tensor& x = inputs[0];
+  const int64_t groups = whole_number(options, "groups");
+  TAPELINE_CHECK(x.dim() >= 2 && groups > 0 && x.size(1) % groups == 0,
+                 "group_norm: the channels of {} do not split into {} groups", to_string(x.shape()), groups);
+  return normalize_channels(x, inputs[1], inputs[2], options, groups);
+}
+
+Tensor by_layer(Inputs inputs, const Options& options) {
+  const Tensor &x = inputs[0], &weight = inputs[1], &bias = inputs[2];
+  const Shape shape = options.integers("normalized_shape");
+  const int first = x.dim() - shape.size();
+  const auto fits = [&](const Tensor& parameter) { return !parameter.defined() || parameter.shape() == shape; };
+  TAPELINE_CHECK(first >= 0 && x.shape().from(first) == shape && fits(weight) && fits(bias),
+                 "layer_norm: the input {} must end in {}, which is also the shape of weight and bias",
+                 to_string(x.shape()), to_string(shape));
+  const Population population(x, natural_order(x.dim()).from(first));
+  const Tensor normal = normalize(x.to(accumulator_dtype(x.dtype())), population, {}, {}, options.number("eps"));
+  const Tensor scaled = weight.defined() ? normal * weight : normal;
+  return (bias.defined() ? scaled + bias : scaled).to(x.dtype());
+}
+
+/// All but x are optional, and autocast leaves them alone.
+OpDefinition norm(const char* name, Options options = {}) {
+  options.set("eps", 1e-5);
+  return {.name = name, .arity = 3, .options = options, .optional_inputs = 2, .autocast_inputs = 1};
+}
+
+const Op& kInstanceNorm = register_op(norm("instance_norm"), by_instance);
+const Op& kGroupNorm = register_op(norm("group_norm", {{"groups", 1}}), by_group);
+const Op& kLayerNorm = register_op(norm("layer_norm", {{"normalized_shape", Shape()}}), by_layer);
+const Op& kBatchNorm = register_op({.name = "batch_norm",
+                                    .arity = 5,
+                                    .options = {{"training", false}, {"momentum", 0.1}, {"eps", 1e-5}},
+                                    .composition = by_batch,
+                                    .optional_inputs = 4,
+                                    .autocast_inputs = 1});
+
 }  // namespace
 
 Tensor batch_norm_training(const Tensor& x, const Tensor& weight, const Tensor& bias, BatchStatistics* statistics,
                            double eps) {
-  Moments moments;
-  Tensor result = normalize_channels(kBatchNorm, x, weight, bias, eps, 0, &moments);
-  if (statistics != nullptr && moments.mean.defined()) {
-    const OpScope scope(kBatchNorm, {});
-    const double count = static_cast<double>(x.numel()) / static_cast<double>(x.size(1));
-    *statistics = {moments.mean.flatten(), (moments.variance * (count / (count - 1))).flatten()};
-  }
-  return result;
+  const auto results = kBatchNorm.call({x, Tensor(), Tensor(), weight, bias}, {{"training", true}, {"eps", eps}});
+  if (statistics != nullptr && results[1].defined()) *statistics = {results[1], results[2]};
+  return results[0];
 }
 
 Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
                   const Tensor& bias, bool training, double momentum, double eps) {
-  Tensor input = x;
-  const OpScope scope(kBatchNorm, {&input});
-  const Tensor mean = per_channel(running_mean, x);
-  const Tensor variance = per_channel(running_var, x);
-  if (training) {
-    BatchStatistics batch;
-    Tensor result = batch_norm_training(input, weight, bias, &batch, eps);
-    if (batch.mean.defined() && mean.defined()) lerp(running_mean, batch.mean, momentum, running_mean);
-    if (batch.mean.defined() && variance.defined()) lerp(running_var, batch.unbiased_variance, momentum, running_var);
-    return result;
-  }
-  TAPELINE_CHECK(mean.defined() && variance.defined(), "batch_norm: outside training it needs running statistics");
-  const DType dtype = accumulator_dtype(input.dtype());
-  const Tensor gain = or_number(per_channel(weight, x), 1) / sqrt(variance.to(dtype) + eps);
-  // Folded as PyTorch folds it, so that prediction makes one pass over each value.
-  return multiply_add(input, gain, or_number(per_channel(bias, x), 0) - mean * gain);
+  return kBatchNorm({x, running_mean, running_var, weight, bias},
+                    {{"training", training}, {"momentum", momentum}, {"eps", eps}});
 }
 
 Tensor instance_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps) {
-  return normalize_channels(kInstanceNorm, x, weight, bias, eps, 0);
+  return kInstanceNorm({x, weight, bias}, {{"eps", eps}});
 }
 
 Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias, double eps) {
-  TAPELINE_CHECK(x.dim() >= 2 && groups > 0 && x.size(1) % groups == 0,
-                 "group_norm: the channels of {} do not split into {} groups", to_string(x.shape()), groups);
-  return normalize_channels(kGroupNorm, x, weight, bias, eps, groups);
+  return kGroupNorm({x, weight, bias}, {{"groups", groups}, {"eps", eps}});
 }
 
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
                   double eps) {
-  Tensor input = x;
-  const OpScope scope(kLayerNorm, {&input});
-  const int first = x.dim() - normalized_shape.size();
-  const auto fits = [&](const Tensor& parameter) {
-    return !parameter.defined() || parameter.shape() == normalized_shape;
-  };
-  TAPELINE_CHECK(first >= 0 && x.shape().from(first) == normalized_shape && fits(weight) && fits(bias),
-                 "layer_norm: the input {} must end in {}, which is also the shape of weight and bias",
-                 to_string(x.shape()), to_string(normalized_shape));
-  const Tensor wide = input.to(accumulator_dtype(input.dtype()));
-  const Tensor normal = normalize(wide, Population(x, natural_order(x.dim()).from(first)), {}, {}, eps);
-  const Tensor scaled = weight.defined() ? normal * weight : normal;
-  return (bias.defined() ? scaled + bias : scaled).to(input.dtype());
+  return kLayerNorm({x, weight, bias}, {{"normalized_shape", normalized_shape}, {"eps", eps}});
 }
 
 }  // namespace tapeline

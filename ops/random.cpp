@@ -1,28 +1,19 @@
 #include <tapeline/math.h>
-#include <tapeline/ops.h>
 #include <tapeline/random.h>
 
 #include "framework/cpu/stream.h"
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
 #include "ops/cpu/row_loops.h"
+#include "ops/define.h"
 
 namespace tapeline {
+
+namespace cuda {
+void uniform(Recipe& recipe, const Step& step);
+}
+
 namespace {
 
 /// Its one input is the int64 key. Element i is word i % 4 of Philox's block i / 4.
-const Op& kUniform = register_op({
-    .name = "uniform",
-    .deterministic = true,
-    .options = {{"shape", Shape()}},
-    .shape_rule =
-        [](const std::vector<TensorSpec>& inputs, const Options& options) {
-          TAPELINE_CHECK(inputs[0].dtype == DType::Int64 && inputs[0].shape.empty(),
-                         "uniform: its key must be one int64");
-          return std::vector<TensorSpec>{{options.integers("shape")}};
-        },
-});
-
 void uniform_on_cpu(const cpu::StreamCall& call) {
   const auto key = static_cast<uint64_t>(*call.direct<int64_t>(call.inputs[0]));
   constexpr int64_t kRun = 2048;
@@ -37,16 +28,29 @@ void uniform_on_cpu(const cpu::StreamCall& call) {
   });
 }
 
-[[maybe_unused]] const auto& kUniformOnCpu = cpu::stream_kernels().add("uniform", {uniform_on_cpu, nullptr});
+extern const Op& kUniform;
+
+Tensor uniform_for_key(Inputs key, const Options& options) {
+  TAPELINE_CHECK(key[0].dtype() == DType::Int64 && key[0].dim() == 0, "uniform: its key must be one int64");
+  return launch(kUniform, key, {{options.integers("shape")}})[0];
+}
+
+const Op& kUniform = register_op({.name = "uniform", .options = {{"shape", Shape()}}}, uniform_for_key,
+                                 {{"cpu", uniform_on_cpu}, TAPELINE_ON_CUDA(cuda::uniform)});
+
+Exprs dropout_derivative(const Exprs& inputs, Arg g, const Options& /*options*/) {
+  const Expr &x = inputs[0], &kept = inputs[1], &gain = inputs[2];
+  return {where(kept, g * gain, 0), 0, where(kept, g * x, 0)};
+}
 
 const Op& kDropout = register_op({
     .name = "dropout",
     .arity = 3,
-    .expression = [](const Exprs& x, const Options&) { return where(x[1], x[0] * x[2], 0); },
-    .derivative =
-        [](const Exprs& x, const Expr& g, const Options&) {
-          return Exprs{where(x[1], g * x[2], 0), 0, where(x[1], g * x[0], 0)};
+    .expression =
+        [](const Exprs& inputs, const Options&) {
+          return positional<3>([](Arg x, Arg kept, Arg gain) { return where(kept, x * gain, 0); })(inputs);
         },
+    .derivative = dropout_derivative,
 });
 
 Tensor uniform(const Shape& shape, const Device& device) {
@@ -61,14 +65,14 @@ Tensor rand(const Shape& shape, DType dtype, const Device& device) {
   TAPELINE_CHECK(is_floating(dtype), "rand: it needs a floating-point dtype, not {}", to_string(dtype));
   // On a grid that the dtype holds, so that rounding cannot reach 1.
   const double steps = dtype == DType::BFloat16 ? 0x1p8 : dtype == DType::Float16 ? 0x1p11 : 0x1p24;
-  return map({uniform(shape, device)}, dtype, [&](const Exprs& u) { return floor(u[0] * steps) * (1 / steps); });
+  return map({uniform(shape, device)}, dtype, [&](Arg u) { return floor(u * steps) * (1 / steps); });
 }
 
 Tensor randn(const Shape& shape, DType dtype, const Device& device) {
   const OpScope scope("randn");
   TAPELINE_CHECK(is_floating(dtype), "randn: it needs a floating-point dtype, not {}", to_string(dtype));
   return map({uniform(shape, device), uniform(shape, device)}, dtype,
-             [](const Exprs& u) { return sqrt(-2 * log(1 - u[0])) * cos(2 * math::kPi * u[1]); });
+             [](Arg u, Arg v) { return sqrt(-2 * log(1 - u)) * cos(2 * math::kPi * v); });
 }
 
 Tensor dropout(const Tensor& x, double probability, bool training) {
@@ -76,7 +80,8 @@ Tensor dropout(const Tensor& x, double probability, bool training) {
   if (!training || probability == 0) return x;
   Tensor input = x;
   const OpScope scope(kDropout, {&input});
-  const Shape order = layout_of(x).memory_order();
+  // Always in the order in which activations usually lie, so that the mask does not depend on how x does.
+  const Shape order = channels_last_order(x.dim());
   const Tensor draws = uniform(layout_of(x).permuted(order).shape, x.device()).permute(inverse_order(order));
   return kDropout({input, ge(draws, probability), probability < 1 ? 1 / (1 - probability) : 0.0});
 }

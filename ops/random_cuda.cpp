@@ -1,7 +1,6 @@
 #include "framework/cuda/kernel.h"
 
 namespace tapeline::cuda {
-namespace {
 
 void uniform(Recipe& recipe, const Step& step) {
   const KernelOperand& output = step.outputs[0];
@@ -14,7 +13,4 @@ output(position, values[position % 4]);
 )");
 }
 
-[[maybe_unused]] const auto& kUniform = recipes().add("uniform", uniform);
-
-}  // namespace
 }  // namespace tapeline::cuda

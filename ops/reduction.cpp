@@ -1,38 +1,22 @@
-#include <tapeline/ops.h>
-
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/tape.h"
+#include "ops/define.h"
 
 namespace tapeline {
 namespace {
 
-const Op& kSum = register_composite("sum", CastPolicy::Float32);
-const Op& kMean = register_composite("mean", CastPolicy::Float32);
-const Op& kVar = register_composite("var", CastPolicy::Float32);
-const Op& kAmax = register_composite("amax", CastPolicy::Fallthrough);
-const Op& kAmin = register_composite("amin", CastPolicy::Fallthrough);
-const Op& kArgmax = register_composite("argmax", CastPolicy::Fallthrough);
-const Op& kSoftmax = register_composite("softmax", CastPolicy::Float32);
-const Op& kLogSoftmax = register_composite("log_softmax", CastPolicy::Float32);
-
-/// One call of a reduction: its input after autocast, and its dimensions, checked and sorted.
-struct Call {
-  Call(const Op& op, Tensor input, const Shape& given) : x(std::move(input)), scope(op, {&x}) {
+/// A reduction's input, and its dimensions, checked and sorted.
+struct Reduced {
+  Reduced(Inputs inputs, const Options& options) : x(inputs[0]), keepdim(options.flag("keepdim")) {
+    const std::string_view op = OpScope::label().name;
+    const Shape given = options.has("dim") ? Shape{whole_number(options, "dim")} : options.integers("dims");
     for (const int64_t dim : given) {
-      const int index = normalize_dim(op.name(), dim, std::max(x.dim(), 1));
+      const int index = normalize_dim(op, dim, std::max(x.dim(), 1));
       if (x.dim() > 0) dims.push_back(index);
     }
     if (given.empty()) dims = natural_order(x.dim());
     std::ranges::sort(dims);
-    TAPELINE_CHECK(std::ranges::adjacent_find(dims) == dims.end(), "{}: the dimensions {} repeat", op.name(),
+    TAPELINE_CHECK(std::ranges::adjacent_find(dims) == dims.end(), "{}: the dimensions {} repeat", op,
                    to_string(given));
-  }
-
-  double count() const {
-    int64_t result = 1;
-    for (const int64_t dim : dims) result *= x.shape()[dim];
-    return static_cast<double>(result);
+    for (const int64_t dim : dims) count *= static_cast<double>(x.shape()[dim]);
   }
 
   /// The input in the dtype that it is summed in.
@@ -42,7 +26,7 @@ struct Call {
     return x.to(accumulator_dtype(x.dtype()));
   }
 
-  Tensor shaped(const Tensor& result, bool keepdim) const {
+  Tensor shaped(const Tensor& result) const {
     if (keepdim) return result;
     Shape shape = result.shape();
     for (int i = dims.size() - 1; i >= 0; --i) shape.erase(static_cast<int>(dims[i]));
@@ -50,8 +34,9 @@ struct Call {
   }
 
   Tensor x;
-  OpScope scope;
+  bool keepdim;
   Shape dims;
+  double count = 1;
 };
 
 Tensor total(const Tensor& x, const Shape& dims) {
@@ -62,90 +47,110 @@ Tensor total(const Tensor& x, const Shape& dims) {
   return result;
 }
 
-Tensor extremum(const Call& call, Primitive fold, bool keepdim) {
-  const Tensor result = reduce(call.x, call.dims, fold, call.x.dtype());
+Tensor sum_of(const Reduced& r, const Options& /*options*/) { return r.shaped(total(r.x, r.dims)); }
+
+Tensor mean_of(const Reduced& r, const Options& /*options*/) {
+  return r.shaped((total(r.widened(), r.dims) / r.count).to(r.x.dtype()));
+}
+
+Tensor variance_of(const Reduced& r, const Options& options) {
+  const Tensor wide = r.widened();
+  // A large mean is rounded by more than a small spread can bear, so what is left of it is taken off as well.
+  const Tensor offsets = wide - total(wide.detach(), r.dims) / r.count;
+  const Tensor squares = square(offsets - total(offsets.detach(), r.dims) / r.count);
+  return r.shaped((total(squares, r.dims) / std::max(0.0, r.count - options.number("correction"))).to(r.x.dtype()));
+}
+
+template <Primitive Fold>
+Tensor extremum_of(const Reduced& r, const Options& /*options*/) {
+  const Tensor result = reduce(r.x, r.dims, Fold, r.x.dtype());
   // Equal extremes share the gradient.
-  record_gradient(
-      result, {call.x}, {call.x, result}, [dims = call.dims](const Tensor& g, const auto& saved, const auto&) {
-        const Tensor chosen = eq(saved[0], saved[1]);
-        const Tensor ties = reduce(chosen, dims, Primitive::Add, accumulator_dtype(g.dtype()));
-        return std::vector{map({chosen, g, ties}, g.dtype(), [](const Exprs& v) { return v[0] * (v[1] / v[2]); })};
-      });
-  return call.shaped(result, keepdim);
+  record_gradient(result, {r.x}, {r.x, result}, [dims = r.dims](const Tensor& g, const auto& saved, const auto&) {
+    const Tensor chosen = eq(saved[0], saved[1]);
+    const Tensor ties = reduce(chosen, dims, Primitive::Add, accumulator_dtype(g.dtype()));
+    return std::vector{
+        map({chosen, g, ties}, g.dtype(), [](Arg chosen, Arg g, Arg ties) { return chosen * (g / ties); })};
+  });
+  return r.shaped(result);
+}
+
+Tensor argmax_of(const Reduced& r, const Options& /*options*/) {
+  const DType index_dtype = r.count < 0x1p24 ? DType::Float32 : DType::Float64;
+  Shape along = Shape::filled(r.x.dim(), 1);
+  for (const int64_t axis : r.dims) along[axis] = r.x.shape()[axis];
+  const Tensor indices = arange(along.product(), index_dtype, r.x.device()).reshape(along);
+  const Tensor largest = reduce(r.x, r.dims, Primitive::Maximum, r.x.dtype());
+  const Tensor candidates =
+      map({r.x, largest, indices, r.count}, index_dtype,
+          [](Arg x, Arg largest, Arg index, Arg end) { return where(eq(x, largest) + ne(x, x), index, end); });
+  return r.shaped(reduce(candidates, r.dims, Primitive::Minimum, index_dtype).to(DType::Int64));
 }
 
 /// The largest value, and the sum of exp(x - largest).
-std::pair<Tensor, Tensor> softmax_terms(const Call& call) {
-  const Tensor x = call.widened();
-  const Tensor largest = reduce(x, call.dims, Primitive::Maximum, x.dtype());
-  const Tensor powers = map({x, largest}, x.dtype(), [](const Exprs& v) { return exp(v[0] - v[1]); });
-  return {largest, reduce(powers, call.dims, Primitive::Add, x.dtype())};
+std::pair<Tensor, Tensor> softmax_terms(const Reduced& r) {
+  const Tensor x = r.widened();
+  const Tensor largest = reduce(x, r.dims, Primitive::Maximum, x.dtype());
+  const Tensor powers = map({x, largest}, x.dtype(), [](Arg x, Arg largest) { return exp(x - largest); });
+  return {largest, reduce(powers, r.dims, Primitive::Add, x.dtype())};
 }
+
+Tensor softmax_of(const Reduced& r, const Options& /*options*/) {
+  if (r.x.numel() == 0) return r.x.clone();
+  const auto [largest, total] = softmax_terms(r);
+  Tensor y =
+      map({r.x, largest, total}, r.x.dtype(), [](Arg x, Arg largest, Arg total) { return exp(x - largest) / total; });
+  record_gradient(y, {r.x}, {y}, [dims = r.dims](const Tensor& g, const auto& saved, const auto&) {
+    const DType wide = accumulator_dtype(g.dtype());
+    const Tensor dot = reduce(map({saved[0], g}, wide, std::multiplies()), dims, Primitive::Add, wide);
+    return std::vector{map({saved[0], g, dot}, g.dtype(), [](Arg y, Arg g, Arg dot) { return y * (g - dot); })};
+  });
+  return y;
+}
+
+Tensor log_softmax_of(const Reduced& r, const Options& /*options*/) {
+  if (r.x.numel() == 0) return r.x.clone();
+  const auto [largest, total] = softmax_terms(r);
+  Tensor y = map({r.x, largest, log(total)}, r.x.dtype(),
+                 [](Arg x, Arg largest, Arg log_total) { return x - largest - log_total; });
+  record_gradient(y, {r.x}, {y}, [dims = r.dims](const Tensor& g, const auto& saved, const auto&) {
+    const Tensor all = reduce(g, dims, Primitive::Add, accumulator_dtype(g.dtype()));
+    return std::vector{map({saved[0], g, all}, g.dtype(), [](Arg y, Arg g, Arg all) { return g - exp(y) * all; })};
+  });
+  return y;
+}
+
+const Op& reduction(const char* name, CastPolicy policy, Tensor (*result)(const Reduced&, const Options&),
+                    const Options& defaults = {{"dims", Shape()}, {"keepdim", false}}) {
+  const auto composition = [result](Inputs x, const Options& options) {
+    return std::vector{result({x, options}, options)};
+  };
+  return register_op({.name = name, .cast_policy = policy, .options = defaults, .composition = composition});
+}
+
+const Op& kSum = reduction("sum", CastPolicy::Float32, sum_of);
+const Op& kMean = reduction("mean", CastPolicy::Float32, mean_of);
+const Op& kVar =
+    reduction("var", CastPolicy::Float32, variance_of, {{"dims", Shape()}, {"correction", 1}, {"keepdim", false}});
+const Op& kAmax = reduction("amax", CastPolicy::Fallthrough, extremum_of<Primitive::Maximum>);
+const Op& kAmin = reduction("amin", CastPolicy::Fallthrough, extremum_of<Primitive::Minimum>);
+const Op& kArgmax = reduction("argmax", CastPolicy::Fallthrough, argmax_of, {{"dim", 1}, {"keepdim", false}});
+const Op& kSoftmax = reduction("softmax", CastPolicy::Float32, softmax_of, {{"dim", 1}});
+const Op& kLogSoftmax = reduction("log_softmax", CastPolicy::Float32, log_softmax_of, {{"dim", 1}});
+
+Options along(const Shape& dims, bool keepdim) { return {{"dims", dims}, {"keepdim", keepdim}}; }
 
 }  // namespace
 
-Tensor sum(const Tensor& x, const Shape& dims, bool keepdim) {
-  const Call call(kSum, x, dims);
-  return call.shaped(total(call.x, call.dims), keepdim);
-}
-
-Tensor mean(const Tensor& x, const Shape& dims, bool keepdim) {
-  const Call call(kMean, x, dims);
-  return call.shaped((total(call.widened(), call.dims) / call.count()).to(call.x.dtype()), keepdim);
-}
+Tensor sum(const Tensor& x, const Shape& dims, bool keepdim) { return kSum({x}, along(dims, keepdim)); }
+Tensor mean(const Tensor& x, const Shape& dims, bool keepdim) { return kMean({x}, along(dims, keepdim)); }
+Tensor amax(const Tensor& x, const Shape& dims, bool keepdim) { return kAmax({x}, along(dims, keepdim)); }
+Tensor amin(const Tensor& x, const Shape& dims, bool keepdim) { return kAmin({x}, along(dims, keepdim)); }
+Tensor argmax(const Tensor& x, int dim, bool keepdim) { return kArgmax({x}, {{"dim", dim}, {"keepdim", keepdim}}); }
+Tensor softmax(const Tensor& x, int dim) { return kSoftmax({x}, {{"dim", dim}}); }
+Tensor log_softmax(const Tensor& x, int dim) { return kLogSoftmax({x}, {{"dim", dim}}); }
 
 Tensor var(const Tensor& x, const Shape& dims, int correction, bool keepdim) {
-  const Call call(kVar, x, dims);
-  const Tensor wide = call.widened();
-  const Tensor squares = square(wide - total(wide.detach(), call.dims) / call.count());
-  return call.shaped((total(squares, call.dims) / std::max(0.0, call.count() - correction)).to(call.x.dtype()),
-                     keepdim);
-}
-
-Tensor amax(const Tensor& x, const Shape& dims, bool keepdim) {
-  return extremum({kAmax, x, dims}, Primitive::Maximum, keepdim);
-}
-
-Tensor amin(const Tensor& x, const Shape& dims, bool keepdim) {
-  return extremum({kAmin, x, dims}, Primitive::Minimum, keepdim);
-}
-
-Tensor argmax(const Tensor& x, int dim, bool keepdim) {
-  const Call call(kArgmax, x.detach(), {dim});
-  const DType index_dtype = call.count() < 0x1p24 ? DType::Float32 : DType::Float64;
-  Shape along = Shape::filled(x.dim(), 1);
-  for (const int64_t axis : call.dims) along[axis] = x.shape()[axis];
-  const Tensor indices = arange(along.product(), index_dtype, x.device()).reshape(along);
-  const Tensor largest = reduce(call.x, call.dims, Primitive::Maximum, call.x.dtype());
-  const Tensor candidates = map({call.x, largest, indices, call.count()}, index_dtype,
-                                [](const Exprs& v) { return where(eq(v[0], v[1]) + ne(v[0], v[0]), v[2], v[3]); });
-  return call.shaped(reduce(candidates, call.dims, Primitive::Minimum, index_dtype).to(DType::Int64), keepdim);
-}
-
-Tensor softmax(const Tensor& x, int dim) {
-  const Call call(kSoftmax, x, {dim});
-  if (x.numel() == 0) return call.x.clone();
-  const auto [largest, total] = softmax_terms(call);
-  Tensor result = map({call.x, largest, total}, call.x.dtype(), [](const Exprs& v) { return exp(v[0] - v[1]) / v[2]; });
-  record_gradient(result, {call.x}, {result}, [dims = call.dims](const Tensor& g, const auto& saved, const auto&) {
-    const DType wide = accumulator_dtype(g.dtype());
-    const Tensor dot =
-        reduce(map({saved[0], g}, wide, [](const Exprs& v) { return v[0] * v[1]; }), dims, Primitive::Add, wide);
-    return std::vector{map({saved[0], g, dot}, g.dtype(), [](const Exprs& v) { return v[0] * (v[1] - v[2]); })};
-  });
-  return result;
-}
-
-Tensor log_softmax(const Tensor& x, int dim) {
-  const Call call(kLogSoftmax, x, {dim});
-  if (x.numel() == 0) return call.x.clone();
-  const auto [largest, total] = softmax_terms(call);
-  Tensor result = map({call.x, largest, log(total)}, call.x.dtype(), [](const Exprs& v) { return v[0] - v[1] - v[2]; });
-  record_gradient(result, {call.x}, {result}, [dims = call.dims](const Tensor& g, const auto& saved, const auto&) {
-    const Tensor all = reduce(g, dims, Primitive::Add, accumulator_dtype(g.dtype()));
-    return std::vector{map({saved[0], g, all}, g.dtype(), [](const Exprs& v) { return v[1] - exp(v[0]) * v[2]; })};
-  });
-  return result;
+  return kVar({x}, {{"dims", dims}, {"correction", correction}, {"keepdim", keepdim}});
 }
 
 }  // namespace tapeline

@@ -1,63 +1,61 @@
 // Pointwise functions of one input, activations among them.
 
-#include <tapeline/op.h>
-#include <tapeline/ops.h>
-
 #include <numbers>
+
+#include "ops/define.h"
 
 namespace tapeline {
 namespace {
 
 using Result = OpDefinition::Result;
-using E = const Expr&;
 
-const Op& unary(const char* name, Expr (*value)(E x), Expr (*derivative)(E x, E gradient),
+const Op& unary(const char* name, Expr (*value)(Arg x), Expr (*derivative)(Arg x, Arg gradient),
                 CastPolicy policy = CastPolicy::Fallthrough, Result result = Result::Floating) {
   return register_op({
       .name = name,
       .cast_policy = policy,
       .expression = [value](const Exprs& x, const Options&) { return value(x[0]); },
-      .derivative = [derivative](const Exprs& x, E g, const Options&) { return Exprs{derivative(x[0], g)}; },
+      .derivative = [derivative](const Exprs& x, Arg g, const Options&) { return Exprs{derivative(x[0], g)}; },
       .result = result,
   });
 }
 
 /// For functions that map whole numbers to whole numbers.
-const Op& exact(const char* name, Expr (*value)(E x), Expr (*derivative)(E x, E gradient)) {
+const Op& exact(const char* name, Expr (*value)(Arg x), Expr (*derivative)(Arg x, Arg gradient)) {
   return unary(name, value, derivative, CastPolicy::Fallthrough, Result::Promoted);
 }
 
-Expr logistic(E x) { return 1 / (1 + exp(-x)); }
-Expr normal_cdf(E x) { return fma(erf(x * (1 / std::numbers::sqrt2)), 0.5, 0.5); }
-Expr normal_density(E x) { return exp(x * x * -0.5) * (std::numbers::inv_sqrtpi / std::numbers::sqrt2); }
+Expr logistic(Arg x) { return 1 / (1 + exp(-x)); }
+Expr normal_cdf(Arg x) { return fma(erf(x * (1 / std::numbers::sqrt2)), 0.5, 0.5); }
+Expr normal_density(Arg x) { return exp(x * x * -0.5) * (std::numbers::inv_sqrtpi / std::numbers::sqrt2); }
 
 const Op& kNeg = exact(
-    "neg", [](E x) { return -x; }, [](E, E g) { return -g; });
-const Op& kAbs = exact("abs", abs, [](E x, E g) { return g * ((x > 0) - (x < 0)); });
-const Op& kFloor = exact("floor", floor, [](E, E) { return Expr(0); });
+    "neg", [](Arg x) { return -x; }, [](Arg, Arg g) { return -g; });
+const Op& kAbs = exact("abs", abs, [](Arg x, Arg g) { return g * ((x > 0) - (x < 0)); });
+const Op& kFloor = exact("floor", floor, [](Arg, Arg) { return Expr(0); });
 const Op& kSquare = exact(
-    "square", [](E x) { return x * x; }, [](E x, E g) { return 2 * x * g; });
-const Op& kSqrt = unary("sqrt", sqrt, [](E x, E g) { return g / (2 * sqrt(x)); });
+    "square", [](Arg x) { return x * x; }, [](Arg x, Arg g) { return 2 * x * g; });
+const Op& kSqrt = unary("sqrt", sqrt, [](Arg x, Arg g) { return g / (2 * sqrt(x)); });
 const Op& kExp = unary(
-    "exp", exp, [](E x, E g) { return g * exp(x); }, CastPolicy::Float32);
+    "exp", exp, [](Arg x, Arg g) { return g * exp(x); }, CastPolicy::Float32);
 const Op& kLog = unary(
-    "log", log, [](E x, E g) { return g / x; }, CastPolicy::Float32);
-const Op& kErf = unary("erf", erf, [](E x, E g) { return g * exp(-x * x) * (2 * std::numbers::inv_sqrtpi); });
-const Op& kSin = unary("sin", sin, [](E x, E g) { return g * cos(x); });
-const Op& kCos = unary("cos", cos, [](E x, E g) { return -g * sin(x); });
+    "log", log, [](Arg x, Arg g) { return g / x; }, CastPolicy::Float32);
+const Op& kErf = unary("erf", erf, [](Arg x, Arg g) { return g * exp(-x * x) * (2 * std::numbers::inv_sqrtpi); });
+const Op& kSin = unary("sin", sin, [](Arg x, Arg g) { return g * cos(x); });
+const Op& kCos = unary("cos", cos, [](Arg x, Arg g) { return -g * sin(x); });
 
 const Op& kRelu = exact(
-    "relu", [](E x) { return maximum(0, x); }, [](E x, E g) { return where(x <= 0, 0, g); });
-const Op& kSigmoid = unary("sigmoid", logistic, [](E x, E g) { return g * logistic(x) * (1 - logistic(x)); });
-const Op& kTanh = unary("tanh", tanh, [](E x, E g) { return g * fma(-tanh(x), tanh(x), 1); });
+    "relu", [](Arg x) { return maximum(0, x); }, [](Arg x, Arg g) { return where(x <= 0, 0, g); });
+const Op& kSigmoid = unary("sigmoid", logistic, [](Arg x, Arg g) { return g * logistic(x) * (1 - logistic(x)); });
+const Op& kTanh = unary("tanh", tanh, [](Arg x, Arg g) { return g * fma(-tanh(x), tanh(x), 1); });
 const Op& kSilu = unary(
-    "silu", [](E x) { return x / (1 + exp(-x)); },
-    [](E x, E g) { return g * logistic(x) * fma(x, 1 - logistic(x), 1); });
+    "silu", [](Arg x) { return x / (1 + exp(-x)); },
+    [](Arg x, Arg g) { return g * logistic(x) * fma(x, 1 - logistic(x), 1); });
 const Op& kGelu = unary(
-    "gelu", [](E x) { return x * normal_cdf(x); },
-    [](E x, E g) { return g * fma(x, normal_density(x), normal_cdf(x)); });
+    "gelu", [](Arg x) { return x * normal_cdf(x); },
+    [](Arg x, Arg g) { return g * fma(x, normal_density(x), normal_cdf(x)); });
 
-Expr leak(E x, E value, const Options& options) {
+Expr leak(Arg x, Arg value, const Options& options) {
   return where(x > 0, value, value * options.number("negative_slope"));
 }
 
@@ -65,7 +63,7 @@ const Op& kLeakyRelu = register_op({
     .name = "leaky_relu",
     .options = {{"negative_slope", 0.01}},
     .expression = [](const Exprs& x, const Options& options) { return leak(x[0], x[0], options); },
-    .derivative = [](const Exprs& x, E g, const Options& options) { return Exprs{leak(x[0], g, options)}; },
+    .derivative = [](const Exprs& x, Arg g, const Options& options) { return Exprs{leak(x[0], g, options)}; },
 });
 
 }  // namespace

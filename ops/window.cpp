@@ -35,6 +35,11 @@ Window Window::over(std::string_view op, const Shape& input, const Shape& size, 
   return window;
 }
 
+Window Window::over(std::string_view op, const Shape& input, const Options& options) {
+  const Shape size = options.integers("window"), stride = options.integers("stride");
+  return over(op, input, size, stride.empty() ? size : stride, options.integers("padding"));
+}
+
 Shape Window::output_shape(Shape input) const {
   for (int dim = 1; dim < input.size() - 1; ++dim) input[dim] = (*this)[dim + 4 - input.size()].output;
   return input;

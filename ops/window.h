@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tapeline/options.h>
 #include <tapeline/tensor.h>
 
 #include <array>
@@ -41,6 +42,7 @@ struct WindowAxis {
     const int64_t start = input_index + padding - tap * dilation;
     return start >= 0 && start % stride == 0 && start / stride < output ? start / stride : -1;
   }
+  bool operator==(const WindowAxis&) const = default;
 };
 
 /// Depth, height and width.
@@ -49,11 +51,17 @@ struct Window : std::array<WindowAxis, 3> {
   /// `op`.
   static Window over(std::string_view op, const Shape& input, const Shape& size, const Shape& stride,
                      const Shape& padding, const Shape& dilation = {1});
+  /// The same, from pooling_options.
+  static Window over(std::string_view op, const Shape& input, const Options& options);
 
   int64_t taps() const { return (*this)[0].size * (*this)[1].size * (*this)[2].size; }
   /// `input` with the output's spatial sizes.
   Shape output_shape(Shape input) const;
 };
+
+inline Options pooling_options(const Shape& window = {2}, const Shape& stride = {}, const Shape& padding = {0}) {
+  return {{"window", window}, {"stride", stride}, {"padding", padding}};
+}
 
 /// Repeats a single value for each of `dims` dimensions.
 Shape for_each_dim(std::string_view op, std::string_view what, const Shape& values, int dims);

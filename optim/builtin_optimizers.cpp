@@ -11,7 +11,8 @@ using Names = std::vector<std::string>;
 /// lerp for a weight that is known as the formula is made, which saves choosing its form for each element.
 Tensor moved_towards(const Tensor& start, const Tensor& end, double weight) {
   if (weight >= 0.5) return lerp(start, end, weight);
-  return map({start, end, weight}, start.dtype(), [](const Exprs& v) { return fma(v[2], v[1] - v[0], v[0]); });
+  return map({start, end, weight}, start.dtype(),
+             [](Arg start, Arg end, Arg weight) { return fma(weight, end - start, start); });
 }
 
 }  // namespace
@@ -27,14 +28,14 @@ Sgd::Sgd(std::vector<Tensor> parameters, const SgdOptions& options)
 
 // The first gradient enters the momentum whole.
 void Sgd::begin_step(const Tensor& number) {
-  undamped_ =
-      where(eq(number, 1), full_like(number, 1), 1 - options_.dampening).to(accumulator_dtype(parameters()[0].dtype()));
+  undamped_ = map({own_step_numbers(number), options_.dampening}, accumulator_dtype(parameters()[0].dtype()),
+                  [](Arg step, Arg dampening) { return where(eq(step, 1), 1, 1 - dampening); });
 }
 
 Tensor Sgd::update(const Tensor& parameter, const Tensor& gradient, std::vector<Tensor>& slots) {
   Tensor direction = options_.weight_decay != 0 ? gradient + parameter * options_.weight_decay : gradient;
   if (options_.momentum != 0) {
-    slots[0] = slots[0] * options_.momentum + direction * undamped_;
+    slots[0] = slots[0] * options_.momentum + direction * own_entry(undamped_);
     direction = options_.nesterov ? direction + slots[0] * options_.momentum : slots[0];
   }
   return parameter - direction * lr();
@@ -55,8 +56,9 @@ Adam::Adam(std::vector<Tensor> parameters, const AdamOptions& options, bool deco
 
 void Adam::begin_step(const Tensor& number) {
   const DType dtype = accumulator_dtype(parameters()[0].dtype());
-  step_size_ = (lr() / (1 - pow(options_.betas.first, number))).to(dtype);
-  root_correction_ = (1 / sqrt(1 - pow(options_.betas.second, number))).to(dtype);
+  const Tensor steps = own_step_numbers(number);
+  step_size_ = (lr() / (1 - pow(options_.betas.first, steps))).to(dtype);
+  root_correction_ = (1 / sqrt(1 - pow(options_.betas.second, steps))).to(dtype);
 }
 
 Tensor Adam::update(const Tensor& parameter, const Tensor& gradient, std::vector<Tensor>& slots) {
@@ -66,8 +68,11 @@ Tensor Adam::update(const Tensor& parameter, const Tensor& gradient, std::vector
   slots[1] = moved_towards(slots[1], square(direction), 1 - options_.betas.second);
   if (options_.amsgrad) slots[2] = maximum(slots[2], slots[1]);
   const double kept = decoupled_decay_ ? 1 - lr() * decay : 1;
-  return map({parameter, kept, step_size_, slots[0], slots.back(), root_correction_, options_.eps}, parameter.dtype(),
-             [](const Exprs& v) { return v[0] * v[1] - v[2] * (v[3] / fma(sqrt(v[4]), v[5], v[6])); });
+  return map(
+      {parameter, kept, own_entry(step_size_), slots[0], slots.back(), own_entry(root_correction_), options_.eps},
+      parameter.dtype(), [](Arg weight, Arg kept, Arg step_size, Arg m, Arg v, Arg correction, Arg eps) {
+        return weight * kept - step_size * (m / fma(sqrt(v), correction, eps));
+      });
 }
 
 }  // namespace tapeline

@@ -5,6 +5,7 @@
 
 #include "framework/base/check.h"
 #include "framework/tensor/op_scope.h"
+#include "framework/tensor/tape.h"
 
 namespace tapeline {
 
@@ -23,19 +24,31 @@ GradScaler::GradScaler(const GradScalerOptions& options, const Device& device)
 
 Tensor GradScaler::scale(const Tensor& loss) const {
   const OpScope scope("scale_loss");
-  return options_.enabled ? loss.to(promote(loss.dtype(), DType::Float32)) * scale_ : loss;
+  if (!options_.enabled) return loss;
+  last_used_ = scale_.clone();
+  Tensor scaled = loss.to(promote(loss.dtype(), DType::Float32)) * last_used_;
+  note_loss_scale(scaled, last_used_);
+  return scaled;
 }
 
 bool GradScaler::step(Optimizer& optimizer, std::optional<double> max_norm) {
-  const Tensor used = scale_.clone();
+  if (std::ranges::count(round_, &optimizer) > 0) round_.clear();
+  const Tensor used = loss_scale_of(optimizer.parameters(), last_used_.defined() ? last_used_ : scale_.clone());
   const GradientCheck check = check_gradients(optimizer.parameters(), used, max_norm);
   optimizer.record_step(check);
-  record_update(check.finite);
+  if (round_.empty()) record_update(check.finite);
   const std::vector<float> outcome = stack({check.finite, used}).to_vector();
-  if (outcome[0] == 0 && !can_back_off(outcome[1])) {
+  const bool finite = outcome[0] != 0;
+  if (!finite && !can_back_off(outcome[1])) {
     fail<DivergenceError>("a gradient is not finite at the loss scale {}, and the scale cannot go lower", outcome[1]);
   }
-  return outcome[0] != 0;
+  // An overflow in a later optimizer undoes the round's growth, and several overflows at one scale back off once.
+  if (!finite && !round_.empty()) {
+    minimum(scale_, used * options_.backoff_factor, scale_);
+    clean_steps_.fill_(0);
+  }
+  round_.push_back(&optimizer);
+  return finite;
 }
 
 void GradScaler::record_update(const Tensor& finite) {

@@ -40,7 +40,10 @@ Optimizer::Optimizer(std::vector<Tensor> parameters, double lr, std::vector<std:
     while (own.size() < slot_names_.size()) own.push_back(zeros_like(parameter));
   }
   steps_ = zeros({}, DType::Float64, parameters_[0].device());
+  missed_steps_ = zeros({std::ssize(parameters_)}, DType::Float64, steps_.device());
 }
+
+Tensor Optimizer::own_step_numbers(const Tensor& number) const { return number - missed_steps_; }
 
 void Optimizer::step() {
   record_step({});
@@ -56,14 +59,19 @@ void Optimizer::record_step(const GradientCheck& check) {
   const Tensor number = steps_ + 1;
   begin_step(number);
   assign(steps_, number);
+  std::vector<double> missed(parameters_.size());
   for (size_t index = 0; index < parameters_.size(); ++index) {
     const Tensor& parameter = parameters_[index];
     const Tensor gradient = parameter.grad();
+    missed[index] = gradient.defined() ? 0 : 1;
     if (!gradient.defined()) continue;
+    updating_ = static_cast<int64_t>(index);
     std::vector<Tensor> slots = slots_[index];
     assign(parameter, update(parameter, check.factor.defined() ? gradient * check.factor : gradient, slots));
     for (size_t slot = 0; slot < slot_names_.size(); ++slot) assign(slots_[index][slot], slots.at(slot));
   }
+  if (std::ranges::count(missed, 1) == 0) return;
+  assign(missed_steps_, missed_steps_ + Tensor::from(missed, missed_steps_.shape(), steps_.device()));
 }
 
 void Optimizer::zero_grad() {
@@ -77,6 +85,7 @@ NamedTensors Optimizer::state_dict() const {
       state.emplace_back(fmt::format("{}.{}", slot_names_[slot], index), slots_[index][slot]);
     }
   }
+  state.emplace_back("missed_steps", missed_steps_);
   return state;
 }
 

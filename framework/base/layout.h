@@ -25,6 +25,8 @@ struct Layout {
   bool is_contiguous() const;
   /// Whether several indices meet in one element.
   bool is_broadcast() const;
+  /// Whether its elements are all those of a storage of this size.
+  bool covers(int64_t bytes) const { return !is_broadcast() && shape.product() * size_of(dtype) == bytes; }
   /// The number of elements in memory, where broadcast ones count once.
   int64_t distinct_count() const;
 

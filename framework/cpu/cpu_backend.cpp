@@ -1,25 +1,22 @@
-#include <tapeline/op.h>
-
 #include <cstring>
 
 #include "framework/cpu/program_launcher.h"
 #include "framework/cpu/stream.h"
+#include "framework/tensor/kernels.h"
 
 namespace tapeline::cpu {
 namespace {
 
 class StreamLauncher : public Launcher {
  public:
-  explicit StreamLauncher(const Step& step) : step_(step), kernel_(stream_kernels().at(step.op->name())) {
+  StreamLauncher(const Step& step, StreamKernel kernel) : step_(step), kernel_(kernel) {
     for (const KernelOperand& input : step.inputs)
       inputs_.push_back({input, TiledProgram(input.program), input.plain()});
     for (const KernelOperand& output : step.outputs)
       outputs_.push_back({output, TiledProgram(output.program), output.plain()});
   }
 
-  void run(const Bindings& bindings) override {
-    (step_.inputs[0].program.wide ? kernel_.wide : kernel_.narrow)({inputs_, outputs_, step_.options, bindings});
-  }
+  void run(const Bindings& bindings) override { kernel_({inputs_, outputs_, step_.attributes, bindings}); }
 
  private:
   const Step& step_;
@@ -28,7 +25,7 @@ class StreamLauncher : public Launcher {
   std::vector<StreamOperand> outputs_;
 };
 
-class CpuBackend : public Backend {
+class CpuRuntime : public Runtime {
  public:
   void* allocate(int64_t bytes) override { return allocate_aligned(bytes); }
   void release(void* memory) override { std::free(memory); }
@@ -42,24 +39,20 @@ class CpuBackend : public Backend {
     std::fill_n(static_cast<std::byte*>(target), bytes, value);
   }
 
-  bool streams(const Op& op) const override { return stream_kernels().has(op.name()); }
+  bool streams(const Op& op) const override { return StreamKernels::of<StreamKernel>(op, "cpu") != nullptr; }
 
   std::unique_ptr<Launcher> prepare(const Step& step) override {
     if (step.op == nullptr) return prepare_program(step.program);
-    return streams(*step.op) ? std::make_unique<StreamLauncher>(step) : prepare_opaque_kernel(step, "cpu", nullptr);
+    const auto* kernel = StreamKernels::of<StreamKernel>(*step.op, "cpu");
+    return kernel != nullptr ? std::make_unique<StreamLauncher>(step, *kernel) : prepare_opaque_kernel(step, nullptr);
   }
 };
 
 DeviceStatus cpu_status() { return {"cpu", 1, instruction_set() + ", " + std::to_string(thread_count()) + " threads"}; }
 
-[[maybe_unused]] const DeviceType& kCpu =
-    device_types().add("cpu", {cpu_status, [](int /*index*/) { return std::make_unique<CpuBackend>(); }});
+[[maybe_unused]] const DeviceType& kCpu = device_types().add(
+    "cpu", {cpu_status, [](int /*index*/) { return planned_backend(std::make_unique<CpuRuntime>()); }});
 
 }  // namespace
-
-Registry<StreamKernel>& stream_kernels() {
-  static Registry<StreamKernel> registry("CPU kernel");
-  return registry;
-}
 
 }  // namespace tapeline::cpu

@@ -8,7 +8,7 @@
 namespace tapeline::cpu {
 namespace {
 
-/// The memory of a later tile is asked for early, because the bus would otherwise rest while this one is computed.
+/// Prefetches a later tile, so that loading it overlaps with computing this one.
 constexpr int64_t kPrefetchDistance = 2 * TiledProgram::kMaxTile;
 
 void prefetch_ahead(const Layout& layout, const std::byte* memory, int64_t begin, int64_t count) {

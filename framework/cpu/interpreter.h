@@ -2,7 +2,7 @@
 
 #include "framework/cpu/loops.h"
 #include "framework/cpu/scratch.h"
-#include "framework/planner/backend.h"
+#include "framework/planner/runtime.h"
 
 namespace tapeline::cpu {
 
@@ -13,7 +13,7 @@ struct TiledProgram {
   explicit TiledProgram(const Program& source);
 
   const Program& program;
-  /// Of the per-channel loads, as far as it fits in a tile.
+  /// After so many positions the per-channel loads repeat, if that fits in a tile.
   int64_t period;
   /// A multiple of the period, so that those loads are the same for every tile.
   int64_t tile;
@@ -46,7 +46,7 @@ class Interpreter {
     /// The memory of a load, or of the store that the value is computed into.
     std::byte* memory;
     bool is_read_in_place;
-    /// For a load that repeats: what its register holds, and up to which position that serves tiles in phase.
+    /// For a load that repeats: what its register holds, and up to which position later tiles can reuse that.
     int64_t held_offset;
     int64_t held_column;
     int64_t held_count;

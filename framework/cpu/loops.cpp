@@ -142,7 +142,7 @@ void compute(T* result, const T* a, const T* b, const T* c, int64_t count) {
       hn::StoreU(hn::PromoteTo(Floats(), halves), Floats(), result + done);
     }
   }
-  // Several vectors a round, since counting the rounds costs about as much as a cheap primitive does.
+  // Unrolled, since the loop's own overhead costs about as much as a cheap primitive.
   if constexpr (arity(P) > 1 && P != Primitive::Pow) {
     for (constexpr int64_t kRun = 4 * kLanes; done + kRun <= count; done += kRun) {
 #pragma omp simd

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "framework/planner/backend.h"
+#include "framework/planner/runtime.h"
 
 namespace tapeline::cpu {
 

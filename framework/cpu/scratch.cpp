@@ -23,7 +23,7 @@ struct ScratchStack {
   std::byte* memory = nullptr;
   int64_t capacity = 0;
   int64_t used = 0;
-  /// What would have been enough. The stack grows to it when it is next empty.
+  /// The peak demand so far. The stack grows to it when it is next empty.
   int64_t wanted = 0;
 };
 

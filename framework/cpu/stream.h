@@ -1,8 +1,5 @@
 #pragma once
 
-#include <tapeline/options.h>
-#include <tapeline/registry.h>
-
 #include "framework/cpu/interpreter.h"
 #include "framework/cpu/prefetcher.h"
 #include "framework/cpu/threads.h"
@@ -23,8 +20,11 @@ struct StreamOperand {
 struct StreamCall {
   const std::vector<StreamOperand>& inputs;
   const std::vector<StreamOperand>& outputs;
-  const Options& options;
+  const Attributes& attributes;
   const Bindings& bindings;
+
+  /// Whether the kernel computes in double, as it does for a float64 input.
+  bool wide() const { return inputs[0].operand.program.wide; }
 
   /// An operand's memory, if that is contiguous values of T and nothing is fused in. Otherwise null.
   template <class T>
@@ -33,7 +33,7 @@ struct StreamCall {
     return is_direct ? static_cast<T*>(bindings.address(*operand.plain)) : nullptr;
   }
 
-  /// Lists the memory that the positions of an operand read or write.
+  /// Asks the prefetcher for the memory that these positions of an operand read or write.
   void announce(const StreamOperand& operand, int64_t begin, int64_t count, Prefetcher& prefetcher) const {
     const auto add = [&](const View& view) {
       const int size = size_of(view.layout.dtype);
@@ -45,7 +45,7 @@ struct StreamCall {
   }
 };
 
-/// One thread's way to an input.
+/// Reads an input through its fused formula. Each thread has its own.
 template <class T>
 class Reader {
  public:
@@ -60,7 +60,7 @@ class Reader {
     }
   }
 
-  /// The values where they lie, or else in `spare`.
+  /// A pointer into the input's memory if it is plain, or else to the values computed into `spare`.
   const T* view(int64_t begin, int64_t count, T* spare) {
     if (direct_ != nullptr) return direct_ + begin;
     read(begin, count, spare);
@@ -72,7 +72,7 @@ class Reader {
   Interpreter<T> interpreter_;
 };
 
-/// One thread's way to an output. Each position must be written exactly once.
+/// Writes an output through its fused formula. Each thread has its own, and each position must be written exactly once.
 template <class T>
 class Writer {
  public:
@@ -143,13 +143,6 @@ class WholeOutput {
   Scratch<T> copy_;
 };
 
-/// The kernel in float, and in double for calls with a float64 input.
-struct StreamKernel {
-  void (*narrow)(const StreamCall&);
-  void (*wide)(const StreamCall&);
-};
-
-/// By op name.
-Registry<StreamKernel>& stream_kernels();
+using StreamKernel = void (*)(const StreamCall&);
 
 }  // namespace tapeline::cpu

@@ -1,6 +1,7 @@
 #include "framework/cpu/threads.h"
 
 #include <sched.h>
+#include <tapeline/execution.h>
 
 #include <chrono>
 #include <condition_variable>
@@ -10,8 +11,8 @@
 #include <utility>
 
 #include "framework/base/check.h"
+#include "framework/base/float_scope.h"
 #include "framework/base/layout.h"
-#include "framework/graph/settings.h"
 
 namespace tapeline {
 namespace {
@@ -74,7 +75,7 @@ class ThreadPool {
  private:
   void take_tasks() {
     for (int64_t left = unclaimed_; left > 0; left = unclaimed_) {
-      // The job cannot end while a claimed task is open, so after the claim its fields hold still.
+      // The job cannot end while a claimed task is unfinished, so `task_` and `count_` are safe to read.
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
       try {
         (*task_)(count_ - left);

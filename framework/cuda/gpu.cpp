@@ -1,7 +1,6 @@
 #include "framework/cuda/gpu.h"
 
 #include <cuda.h>
-#include <tapeline/op.h>
 
 #include <cstring>
 #include <utility>
@@ -11,6 +10,7 @@
 #include "framework/cuda/compiler.h"
 #include "framework/cuda/library.h"
 #include "framework/cuda/recipe.h"
+#include "framework/tensor/kernels.h"
 
 #define DRIVER(name) TAPELINE_IMPORT(driver, name)
 
@@ -73,7 +73,7 @@ DeviceStatus cuda_status() try {
 }
 
 [[maybe_unused]] const DeviceType& kCuda =
-    device_types().add("cuda", {cuda_status, [](int index) { return std::make_unique<Gpu>(index); }});
+    device_types().add("cuda", {cuda_status, [](int index) { return planned_backend(std::make_unique<Gpu>(index)); }});
 
 }  // namespace
 
@@ -143,17 +143,18 @@ void Gpu::synchronize() {
   pinned_used_ = 0;
 }
 
-bool Gpu::streams(const Op& op) const { return recipes().has(op.name()); }
+bool Gpu::streams(const Op& op) const { return StreamKernels::of<RecipeWriter>(op, "cuda") != nullptr; }
 
 std::unique_ptr<Launcher> Gpu::prepare(const Step& step) {
-  if (step.op != nullptr && !streams(*step.op)) return prepare_opaque_kernel(step, "cuda", stream_);
+  if (step.op != nullptr && !streams(*step.op)) return prepare_opaque_kernel(step, stream_);
   make_current();
   auto recipe = std::make_unique<Recipe>(*this);
-  step.op == nullptr ? add_program(*recipe, step.program) : recipes().at(step.op->name())(*recipe, step);
+  step.op == nullptr ? add_program(*recipe, step.program)
+                     : (*StreamKernels::of<RecipeWriter>(*step.op, "cuda"))(*recipe, step);
   return recipe;
 }
 
-void Gpu::begin_plan(std::span<const double> /*parameters*/) {
+void Gpu::begin_plan() {
   make_current();
   if (!requests_.empty()) compile_requests();
 }

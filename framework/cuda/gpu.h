@@ -3,7 +3,7 @@
 #include <map>
 #include <typeindex>
 
-#include "framework/planner/backend.h"
+#include "framework/planner/runtime.h"
 
 struct CUctx_st;
 struct CUfunc_st;
@@ -12,7 +12,7 @@ struct CUstream_st;
 namespace tapeline::cuda {
 
 /// One GPU, with one stream. Like its engine it lasts as long as the process, so it hands nothing back to the driver.
-class Gpu : public Backend {
+class Gpu : public Runtime {
  public:
   explicit Gpu(int index);
 
@@ -24,7 +24,7 @@ class Gpu : public Backend {
   void synchronize() override;
   bool streams(const Op& op) const override;
   std::unique_ptr<Launcher> prepare(const Step& step) override;
-  void begin_plan(std::span<const double> parameters) override;
+  void begin_plan() override;
 
   CUstream_st* stream() const { return stream_; }
   /// What cuDNN and cuBLAS get for a dtype. They have no bfloat16 before Ampere.

@@ -28,6 +28,7 @@ class Kernel {
   void declare_output(std::string_view name, const KernelOperand& operand);
 
   // These give text about `position`.
+  std::string offset(const Layout& layout);
   std::string load(const View& view);
   std::string store(const View& view, std::string_view value);
   /// Computes the formula's values as v0, v1, ..., and does the stores.
@@ -53,7 +54,6 @@ class Kernel {
   std::string index(int64_t value);
   std::string divisor(int64_t value);
   std::string pointer(std::string_view type, const View& view, int64_t byte_offset);
-  std::string offset(const Layout& layout);
   std::string element(const View& view);
   std::string value_of(const Instruction& instruction, const Program& program);
 

@@ -85,8 +85,8 @@ struct Reduction {
     return {place / inner, rows < lanes ? rows : lanes, start + place, start + rows * inner, block * inner + place};
   }
 
-  /// In a round of folding the upper lanes into the lower: how many threads up this one's partner is, or 0.
-  TAPELINE_INLINE int partner(int thread, int round) const {
+  /// In a round of folding the upper lanes into the lower: the distance to the thread that this one adds, or 0.
+  TAPELINE_INLINE int fold_distance(int thread, int round) const {
     const Lane<Index> own = lane(thread);
     const Index left = own.peers == 0 ? 0 : ((own.peers - 1) >> round) + 1;
     return own.number < left / 2 ? int((left - left / 2) * inner) : 0;

@@ -21,8 +21,8 @@ for (Index position = lane.first; position < lane.end; position += width.value) 
 }}
 for (int round = 0; (1 << round) < lanes; ++round) {{
 EACH_THREAD_THEN_WAIT(thread) {{
-const int partner = thread + reduction.partner(thread, round);
-if (partner == thread) continue;
+const int upper = thread + reduction.fold_distance(thread, round);
+if (upper == thread) continue;
 {pairs}}}
 }}
 EACH_THREAD(thread) {{
@@ -57,7 +57,7 @@ void fold_lanes(Recipe& recipe, const Program& program, const std::vector<View>&
     const std::string fold = fmt::format("apply<Primitive({})>", static_cast<int>(program.reductions[i].fold));
     rows += fmt::format("{0} = position == lane.first ? v{2} : {1}({0}, v{2});\n", total, fold,
                         program.reductions[i].value);
-    pairs += fmt::format("{0} = {1}({0}, totals[{2}][partner]);\n", total, fold, i);
+    pairs += fmt::format("{0} = {1}({0}, totals[{2}][upper]);\n", total, fold, i);
     results += kernel.store(targets[i], total);
   }
   const int threads = shape.lanes() == 1 ? Kernel::kMaxThreads : Kernel::kMaxThreads / width * width;

@@ -58,9 +58,4 @@ void Recipe::stage_output(const KernelOperand& operand, const Layout& layout,
   kernel.launch_over(operand.program.count, incoming + kernel.statements(operand.program));
 }
 
-Registry<void (*)(Recipe&, const Step&)>& recipes() {
-  static Registry<void (*)(Recipe&, const Step&)> registry("CUDA kernel");
-  return registry;
-}
-
 }  // namespace tapeline::cuda

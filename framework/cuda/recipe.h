@@ -40,8 +40,8 @@ class Recipe : public Launcher {
   int64_t workspace_bytes_ = 0;
 };
 
-/// How each built-in kernel op runs, by its name.
-Registry<void (*)(Recipe&, const Step&)>& recipes();
+/// A built-in kernel.
+using RecipeWriter = void (*)(Recipe&, const Step&);
 
 void add_program(Recipe& recipe, const Program& program);
 

@@ -37,16 +37,11 @@ class Description {
   void add_one(const Instruction& step) { add(step.primitive, step.arguments, step.literal); }
   void add_one(const Term& term) { add(term.shape, term.dtype, term.loads, term.formula.code(), term.result); }
   void add_one(const BufferInfo& buffer) { add(buffer.bytes, buffer.temporary); }
-  void add_one(const Options::Values::value_type& option) {
-    add(option.first, option.second.index());
-    std::visit([this](const auto& value) { this->add(value); },
-               static_cast<const Options::Value::variant&>(option.second));
-  }
   void add_one(const Node& node) {
     const auto& policy = node.label.cast_policy;
     add(node.label.name.data(), node.label.is_gradient, policy ? static_cast<int>(*policy) : -1);
     add(node.kind, node.inputs, node.outputs, node.wide, node.fresh, node.is_copy, node.fold);
-    add(node.reduction.outer, node.reduction.length, node.reduction.inner, node.op, node.options.values());
+    add(node.reduction.outer, node.reduction.length, node.reduction.inner, node.op);
   }
 
   std::vector<uint64_t> words_;
@@ -60,10 +55,28 @@ Term Term::loading(const View& view) {
   return term;
 }
 
-std::array<uint64_t, 2> Graph::structure_hash() const {
+Graph::Structure Graph::structure() const {
   Description description;
   description.add(nodes, buffers);
-  return description.hash();
+  Structure result{description.hash()};
+  for (const Node& node : nodes) {
+    if (node.kind == Node::Kind::Kernel) result.attributes.push_back(node.attributes);
+  }
+  return result;
+}
+
+Failures Graph::spread(Failures& of_nodes) const {
+  Failures of_buffers(buffers.size());
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    std::exception_ptr& failure = of_nodes[index];
+    for (const Term& term : nodes[index].inputs) {
+      for (const View& load : term.loads) failure = failure ? failure : of_buffers[load.buffer];
+    }
+    for (const auto& [buffer, layout] : nodes[index].outputs) {
+      if (failure || layout.covers(buffers[buffer].bytes)) of_buffers[buffer] = failure;
+    }
+  }
+  return of_buffers;
 }
 
 }  // namespace tapeline

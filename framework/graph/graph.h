@@ -1,7 +1,7 @@
 #pragma once
 
-#include <tapeline/autocast.h>
-#include <tapeline/options.h>
+#include <any>
+#include <exception>
 
 #include "framework/base/layout.h"
 #include "framework/graph/formula.h"
@@ -49,6 +49,28 @@ struct ReductionShape {
   bool operator==(const ReductionShape&) const = default;
 };
 
+/// A kernel's settings, in a type of its op's own that has ==.
+class Attributes {
+ public:
+  Attributes() = default;
+  template <class T>
+  explicit Attributes(T value)
+      : value_(std::move(value)),
+        equal_([](const Attributes& a, const Attributes& b) { return a.as<T>() == b.as<T>(); }) {}
+
+  template <class T>
+  const T& as() const {
+    return std::any_cast<const T&>(value_);
+  }
+  bool operator==(const Attributes& other) const {
+    return value_.type() == other.value_.type() && (equal_ == nullptr || equal_(*this, other));
+  }
+
+ private:
+  std::any value_;
+  bool (*equal_)(const Attributes&, const Attributes&) = nullptr;
+};
+
 struct Node {
   enum class Kind : uint8_t { Map, Reduce, Kernel };
 
@@ -69,7 +91,7 @@ struct Node {
   ReductionShape reduction;
 
   const Op* op = nullptr;
-  Options options;
+  Attributes attributes;
   /// The kernel reads and writes through fused expressions.
   bool streams = false;
 
@@ -83,12 +105,24 @@ struct BufferInfo {
   bool temporary = false;
 };
 
+/// Null where all went well.
+using Failures = std::vector<std::exception_ptr>;
+
 struct Graph {
+  /// Equal for graphs that can share a plan.
+  struct Structure {
+    std::array<uint64_t, 2> hash;
+    std::vector<Attributes> attributes;
+
+    bool operator==(const Structure&) const = default;
+  };
+
   std::vector<Node> nodes;
   std::vector<BufferInfo> buffers;
 
-  /// Equal for graphs that can share a plan.
-  std::array<uint64_t, 2> structure_hash() const;
+  Structure structure() const;
+  /// Passes each node's failure on to the nodes that depend on it, and gives the failure that each buffer ends with.
+  Failures spread(Failures& of_nodes) const;
 };
 
 }  // namespace tapeline

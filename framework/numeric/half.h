@@ -25,7 +25,7 @@ TAPELINE_INLINE float from_float16(Bits16 bits) {
 TAPELINE_INLINE Bits16 to_float16(float x) {
   const Bits32 size = to_bits(magnitude(x));
   const Bits32 normal = (size - 0x38000000U + 0xFFFU + ((size >> 13) & 1U)) >> 13;
-  // Beside one half, a float's last bit has the weight of float16's smallest step.
+  // Added to 0.5, a float's last bit is worth float16's smallest subnormal.
   const Bits32 subnormal = to_bits(magnitude(x) + 0.5F) - to_bits(0.5F);
   const Bits32 special = size > Format<float>::kInfinity ? 0x7E00U : 0x7C00U;
   const Bits32 result = size >= 0x47800000U ? special : size < 0x38800000U ? subnormal : normal;

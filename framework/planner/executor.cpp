@@ -1,15 +1,22 @@
-#include "framework/planner/executor.h"
+// Plans a graph for a Runtime, and runs the plan.
 
+#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstring>
 
-#include "framework/graph/settings.h"
+#include "framework/base/float_scope.h"
+#include "framework/planner/memory_planner.h"
+#include "framework/planner/memory_pool.h"
 
 namespace tapeline {
 namespace {
 
-std::atomic<int64_t> plan_count = 0;
+std::atomic<bool>& poisons_arena() {
+  static const char* const kSetting = std::getenv("TAPELINE_POISON_ARENA");
+  static std::atomic<bool> enabled = kSetting != nullptr && std::string_view(kSetting) == "1";
+  return enabled;
+}
 
 template <class Stored>
 Stored element(const std::vector<std::byte>& bytes, int64_t offset) {
@@ -24,121 +31,149 @@ double floating_element(const std::vector<std::byte>& bytes, int64_t offset, DTy
   return dtype == DType::Float32 ? element<float>(bytes, offset) : element<double>(bytes, offset);
 }
 
-}  // namespace
+std::byte* address_of(const DeviceMemory& memory) { return static_cast<const MemoryPool::Block&>(memory).address; }
 
-int64_t Executor::plans_made() { return plan_count; }
-
-void Executor::run(Graph graph, std::vector<void*> addresses, std::span<const double> parameters) {
-  const StandardFloatScope float_scope;
-  TraceReport* trace = settings().trace;
-  const auto traces = [&](Trace::Mode mode) { return trace != nullptr && settings().trace_mode == mode; };
-  const std::vector<BufferInfo> buffers = graph.buffers;
-  const Plan& plan =
-      find_or_make_plan(std::move(graph), traces(Trace::Mode::FindNonFinite) ? FusionOptions{false} : fusion());
-  if (trace != nullptr) {
-    trace->arena_bytes = std::max(trace->arena_bytes, plan.arena_bytes);
-    for (const Step& step : plan.steps) trace->kernels.push_back(step.report);
-  }
-  if (traces(Trace::Mode::PlanOnly)) return;
-
-  reserve_arena(plan.arena_bytes);
-  for (size_t buffer = 0; buffer < addresses.size(); ++buffer) {
-    if (plan.block_of[buffer] >= 0) addresses[buffer] = arena_ + plan.blocks[plan.block_of[buffer]].offset;
-  }
-  const bool poison = settings().poison_arena;
-  if (poison) backend_.fill(arena_, plan.arena_bytes, std::byte{0xFF});
-  backend_.begin_plan(parameters);
-  for (int index = 0; index < plan.steps.size(); ++index) {
-    const Step& step = plan.steps[index];
-    const Bindings bindings{addresses, parameters, arena_ + plan.blocks[index].offset};
-    const auto start = std::chrono::steady_clock::now();
-    plan.launchers[index]->run(bindings);
-    if (traces(Trace::Mode::Profile)) {
-      backend_.synchronize();
-      const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-      trace->kernels[trace->kernels.size() - plan.steps.size() + index].seconds = taken.count();
+class Plan : public Executable {
+ public:
+  Plan(Runtime& runtime, MemoryPool& pool, Graph& graph, const FusionOptions& options)
+      : runtime_(runtime), pool_(pool), block_of_(graph.buffers.size(), -1) {
+    const StandardFloatScope float_scope;
+    remove_dead_nodes(graph);
+    if (options.enabled) {
+      push_casts_into_parts(graph);
+      inline_maps(graph, options.emulate_precision_casts);
     }
-    if (traces(Trace::Mode::FindNonFinite) && !trace->first_non_finite && wrote_non_finite(step, buffers, bindings)) {
-      trace->first_non_finite = step.report.ops.back();
+    steps_ = schedule(graph, options.enabled);
+    for (int step = 0; step < steps_.size(); ++step) {
+      blocks_.push_back({launchers_.emplace_back(runtime.prepare(steps_[step]))->workspace_bytes(), step, step});
     }
-    if (poison) poison_blocks_that_end(plan, index);
-  }
-}
-
-Executor::Plan& Executor::find_or_make_plan(Graph graph, FusionOptions options) {
-  const auto hash = graph.structure_hash();
-  const uint64_t switches =
-      (options.enabled ? 1U : 0U) | (options.emulate_precision_casts ? 2U : 0U) | (deterministic() ? 4U : 0U);
-  Plan plan{{hash[0], hash[1], switches}};
-  const auto cached = std::ranges::find(plans_, plan.key, &Plan::key);
-  if (cached != plans_.end()) {
-    plans_.splice(plans_.begin(), plans_, cached);
-    return plans_.front();
+    for (int step = 0; step < steps_.size(); ++step) {
+      for (const View& view : steps_[step].writes) note_use(graph, view.buffer, step);
+      for (const View& view : steps_[step].reads) note_use(graph, view.buffer, step);
+    }
+    arena_bytes_ = place_blocks(blocks_);
   }
 
-  remove_dead_nodes(graph);
-  if (options.enabled) {
-    push_casts_into_parts(graph);
-    inline_maps(graph, options.emulate_precision_casts);
+  TraceReport describe() const override {
+    TraceReport report{.arena_bytes = arena_bytes_};
+    for (const Step& step : steps_) report.kernels.push_back(step.report);
+    return report;
   }
-  plan.steps = schedule(graph, options.enabled);
-  for (const Step& step : plan.steps) plan.launchers.push_back(backend_.prepare(step));
-  plan_memory(plan, graph);
-  ++plan_count;
-  if (plans_.size() == kMaxCachedPlans) plans_.pop_back();
-  return plans_.emplace_front(std::move(plan));
-}
 
-void Executor::plan_memory(Plan& plan, const Graph& graph) {
-  const int step_count = static_cast<int>(plan.steps.size());
-  for (int step = 0; step < step_count; ++step) {
-    plan.blocks.push_back({plan.launchers[step]->workspace_bytes(), step, step});
-  }
-  plan.block_of.assign(graph.buffers.size(), -1);
-  for (int step = 0; step < step_count; ++step) {
-    for (const auto* views : {&plan.steps[step].writes, &plan.steps[step].reads}) {
-      for (const View& view : *views) {
-        if (!graph.buffers[view.buffer].temporary) continue;
-        int& block = plan.block_of[view.buffer];
-        if (block < 0) {
-          block = static_cast<int>(plan.blocks.size());
-          plan.blocks.push_back({graph.buffers[view.buffer].bytes, step});
-        }
-        plan.blocks[block].last_step = step;
+  void run(const Run& run) override {
+    const StandardFloatScope float_scope;
+    std::vector<void*> addresses(block_of_.size());
+    for (size_t buffer = 0; buffer < addresses.size(); ++buffer) {
+      if (run.graph.buffers[buffer].temporary) continue;
+      std::unique_ptr<DeviceMemory>& memory = *run.buffers[buffer];
+      if (!memory) memory = std::make_unique<MemoryPool::Block>(pool_, run.graph.buffers[buffer].bytes);
+      addresses[buffer] = address_of(*memory);
+    }
+    std::byte* arena = pool_.arena(arena_bytes_);
+    for (size_t buffer = 0; buffer < addresses.size(); ++buffer) {
+      if (block_of_[buffer] >= 0) addresses[buffer] = arena + blocks_[block_of_[buffer]].offset;
+    }
+
+    // All bits set is a NaN in every floating-point dtype.
+    const bool poison = poisons_arena();
+    if (poison) runtime_.fill(arena, arena_bytes_, std::byte{0xFF});
+    runtime_.begin_plan();
+    for (int step = 0; step < steps_.size(); ++step) {
+      const Bindings bindings{addresses, run.parameters, arena + blocks_[step].offset};
+      run.trace != nullptr ? launch_and_trace(step, bindings, run) : launch(step, bindings, run);
+      if (!poison) continue;
+      for (const ArenaBlock& block : blocks_) {
+        if (block.last_step == step) runtime_.fill(arena + block.offset, block.bytes, std::byte{0xFF});
       }
     }
   }
-  plan.arena_bytes = place_blocks(plan.blocks);
-}
 
-void Executor::reserve_arena(int64_t bytes) {
-  if (bytes <= arena_bytes_) return;
-  if (arena_ != nullptr) backend_.release(arena_);
-  arena_ = nullptr;
-  arena_bytes_ = 0;
-  pool_.trim();
-  arena_ = static_cast<std::byte*>(backend_.allocate(bytes));
-  arena_bytes_ = bytes;
-}
-
-// All bits set is a NaN in every floating-point dtype.
-void Executor::poison_blocks_that_end(const Plan& plan, int step) {
-  for (const ArenaBlock& block : plan.blocks) {
-    if (block.last_step == step) backend_.fill(arena_ + block.offset, block.bytes, std::byte{0xFF});
+ private:
+  void note_use(const Graph& graph, int buffer, int step) {
+    if (!graph.buffers[buffer].temporary) return;
+    if (block_of_[buffer] < 0) {
+      block_of_[buffer] = static_cast<int>(blocks_.size());
+      blocks_.push_back({graph.buffers[buffer].bytes, step});
+    }
+    blocks_[block_of_[buffer]].last_step = step;
   }
-}
 
-bool Executor::wrote_non_finite(const Step& step, const std::vector<BufferInfo>& buffers, const Bindings& bindings) {
-  for (const View& view : step.writes) {
-    const Layout& layout = view.layout;
-    if (!is_floating(layout.dtype)) continue;
-    std::vector<std::byte> bytes(buffers[view.buffer].bytes);
-    backend_.download(bytes, bindings.buffers[view.buffer]);
-    for (int64_t index = 0, count = layout.shape.product(); index < count; ++index) {
-      if (!std::isfinite(floating_element(bytes, layout.offset_of(index), layout.dtype))) return true;
+  // After a failure, kernels that depend on it are skipped. Formulas still run: any input is safe for them, and fusion
+  // may have joined them with sound ones.
+  void launch(int step, const Bindings& bindings, const Run& run) {
+    const int node = steps_[step].node;
+    if (node < 0) return launchers_[step]->run(bindings);
+    try {
+      if (!run.failures[node]) launchers_[step]->run(bindings);
+    } catch (...) {
+      run.failures[node] = std::current_exception();
+      run.graph.spread(run.failures);
     }
   }
-  return false;
+
+  void launch_and_trace(int step, const Bindings& bindings, const Run& run) {
+    const auto start = std::chrono::steady_clock::now();
+    launch(step, bindings, run);
+    runtime_.synchronize();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    if (run.trace_mode == Trace::Mode::Profile) {
+      run.trace->kernels[run.trace->kernels.size() - steps_.size() + step].seconds = taken.count();
+    } else if (!run.trace->first_non_finite && wrote_non_finite(steps_[step], bindings, run.graph)) {
+      run.trace->first_non_finite = steps_[step].report.ops.back();
+    }
+  }
+
+  bool wrote_non_finite(const Step& step, const Bindings& bindings, const Graph& graph) {
+    for (const auto& [buffer, layout] : step.writes) {
+      if (!is_floating(layout.dtype)) continue;
+      std::vector<std::byte> bytes(graph.buffers[buffer].bytes);
+      runtime_.download(bytes, bindings.buffers[buffer]);
+      for (int64_t index = 0, count = layout.shape.product(); index < count; ++index) {
+        if (!std::isfinite(floating_element(bytes, layout.offset_of(index), layout.dtype))) return true;
+      }
+    }
+    return false;
+  }
+
+  Runtime& runtime_;
+  MemoryPool& pool_;
+  std::vector<Step> steps_;
+  std::vector<std::unique_ptr<Launcher>> launchers_;
+  /// Each step's workspace, and then the temporary buffers.
+  std::vector<ArenaBlock> blocks_;
+  /// For each buffer its block, or -1.
+  std::vector<int> block_of_;
+  int64_t arena_bytes_ = 0;
+};
+
+class PlannedBackend : public Backend {
+ public:
+  explicit PlannedBackend(std::unique_ptr<Runtime> runtime) : runtime_(std::move(runtime)), pool_(*runtime_) {}
+
+  std::unique_ptr<DeviceMemory> upload(std::span<const std::byte> bytes) override {
+    auto block = std::make_unique<MemoryPool::Block>(pool_, bytes.size());
+    if (!bytes.empty()) runtime_->upload(block->address, bytes);
+    return block;
+  }
+  void download(std::span<std::byte> bytes, const DeviceMemory& memory, int64_t byte_offset) override {
+    runtime_->download(bytes, address_of(memory) + byte_offset);
+  }
+  bool streams(const Op& op) const override { return runtime_->streams(op); }
+  std::unique_ptr<Executable> compile(Graph graph, const FusionOptions& options) override {
+    return std::make_unique<Plan>(*runtime_, pool_, graph, options);
+  }
+
+ private:
+  std::unique_ptr<Runtime> runtime_;
+  MemoryPool pool_;
+};
+
+}  // namespace
+
+void set_poison_arena(bool enabled) { poisons_arena() = enabled; }
+
+std::unique_ptr<Backend> planned_backend(std::unique_ptr<Runtime> runtime) {
+  return std::make_unique<PlannedBackend>(std::move(runtime));
 }
 
 }  // namespace tapeline

@@ -35,8 +35,7 @@ std::vector<BufferUses> find_uses(const Graph& graph) {
 }
 
 bool covers_buffer(const Graph& graph, const View& view) {
-  const Layout& layout = view.layout;
-  return !layout.is_broadcast() && layout.shape.product() * size_of(layout.dtype) == graph.buffers[view.buffer].bytes;
+  return view.layout.covers(graph.buffers[view.buffer].bytes);
 }
 
 /// Turns the indices of a view into those of the dense tensor that it looks at.

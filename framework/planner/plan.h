@@ -4,7 +4,7 @@
 
 #include "framework/graph/graph.h"
 
-// What a back end runs.
+// What a Runtime launches.
 namespace tapeline {
 
 /// A formula at each position from 0 to `count`. Every view is collapsed, and its row-major order gives the element for
@@ -47,7 +47,9 @@ struct KernelOperand {
 struct Step {
   Program program;
   const Op* op = nullptr;
-  Options options;
+  /// The kernel's number in the graph.
+  int node = -1;
+  Attributes attributes;
   std::vector<KernelOperand> inputs;
   std::vector<KernelOperand> outputs;
 

@@ -9,9 +9,9 @@
 namespace tapeline {
 namespace {
 
-/// So few positions cost less than a launch, and join any step of their size.
+/// A node this small costs less than a launch, so it may join any step of its size.
 constexpr int64_t kTinyCount = 2048;
-/// How many steps back a node looks for a partner that it does not depend on.
+/// How many steps back a node looks for one that it can join without depending on it.
 constexpr int kSearchWindow = 48;
 
 struct Group {
@@ -148,7 +148,8 @@ class Scheduler {
     };
     if (const Node* kernel = group.kernel) {
       step.op = kernel->op;
-      step.options = kernel->options;
+      step.node = group.nodes[0];
+      step.attributes = kernel->attributes;
       for (const Term& term : kernel->inputs) {
         ProgramBuilder builder(term.shape.product(), kernel->wide);
         builder.set_result(term);

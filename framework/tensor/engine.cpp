@@ -1,7 +1,5 @@
 #include "framework/tensor/engine.h"
 
-#include <utility>
-
 #include "framework/base/check.h"
 
 namespace tapeline {
@@ -10,34 +8,30 @@ namespace {
 /// A program that never reads a value still runs, in pieces of this many nodes.
 constexpr size_t kMaxPendingNodes = 1 << 15;
 
-struct OpenEngines {
-  std::mutex mutex;
-  std::vector<Engine*> engines;
-};
+std::mutex engines_mutex;
 
 /// Never destroyed, because static tensors may outlive any order of destruction.
-OpenEngines& open_engines() {
-  static auto* instance = new OpenEngines;
-  return *instance;
+std::vector<Engine*>& open_engines() {
+  static auto* engines = new std::vector<Engine*>;
+  return *engines;
 }
 
-void require_values(const Buffer& buffer) {
-  TAPELINE_CHECK(!buffer.lost, "this tensor has no values, because the run that was to compute them failed");
+void require_values(const Buffer& buffer) try {
+  if (buffer.failure) std::rethrow_exception(buffer.failure);
+} catch (const std::exception& cause) {
+  fail("this tensor has no values, because the run that was to compute them failed: {}", cause.what());
 }
 
 }  // namespace
 
-Buffer::~Buffer() {
-  if (data != nullptr) engine.pool().give_back(data, bytes);
+std::shared_ptr<Author>& Author::current() {
+  thread_local auto author = std::make_shared<Author>();
+  return author;
 }
 
-Engine::Engine(Device device, std::unique_ptr<Backend> backend)
-    : device_(std::move(device)), backend_(std::move(backend)), pool_(*backend_), executor_(*backend_, pool_) {}
-
 Engine& Engine::of(const Device& device) {
-  OpenEngines& open = open_engines();
-  const std::scoped_lock lock(open.mutex);
-  for (Engine* engine : open.engines) {
+  const std::scoped_lock lock(engines_mutex);
+  for (Engine* engine : open_engines()) {
     if (engine->device() == device) return *engine;
   }
   if (!device_types().has(device.type)) {
@@ -48,79 +42,160 @@ Engine& Engine::of(const Device& device) {
   if (device.index < 0 || device.index >= status.count) {
     fail<InputError>("the device {} is not available: {}", to_string(device), status.description);
   }
-  return *open.engines.emplace_back(new Engine(device, type.open(device.index)));
+  return *open_engines().emplace_back(new Engine(device, type.open(device.index)));
 }
 
-void Engine::evaluate_all() {
-  std::unique_lock lock(open_engines().mutex);
-  const std::vector<Engine*> engines = open_engines().engines;
+void require_device(const Device& device) { Engine::of(device); }
+
+std::vector<DeviceStatus> device_statuses() {
+  std::vector<DeviceStatus> statuses;
+  for (const auto& entry : device_types().entries()) statuses.push_back(entry.second.status());
+  return statuses;
+}
+
+void evaluate() {
+  std::unique_lock lock(engines_mutex);
+  const std::vector<Engine*> engines = open_engines();
   lock.unlock();
-  for (Engine* engine : engines) engine->evaluate();
-}
-
-View Engine::view(const std::shared_ptr<Buffer>& buffer, const Layout& layout) {
-  TAPELINE_CHECK(!running_, "a kernel may not call ops");
-  require_values(*buffer);
-  if (buffer->slot < 0) {
-    buffer->slot = static_cast<int>(buffers_.size());
-    buffers_.push_back(buffer);
+  std::exception_ptr first;
+  for (Engine* engine : engines) {
+    if (const std::exception_ptr failure = engine->evaluate(); !first) first = failure;
   }
-  return {buffer->slot, layout};
+  if (first) std::rethrow_exception(first);
 }
 
-Expr Engine::parameter(double value) {
-  parameters_.push_back(value);
-  return ExprNode::source(Primitive::Parameter, static_cast<int>(parameters_.size()) - 1);
+bool Engine::Pending::precedes(const Buffer& buffer, bool writes) const {
+  const auto use = uses.find(&buffer);
+  return use != uses.end() && (writes || use->second.writes) && !circumstances.inspect;
 }
 
-void Engine::add(Node node) {
-  nodes_.push_back(std::move(node));
-  if (nodes_.size() >= kMaxPendingNodes) evaluate();
+template <class Chooser>
+std::exception_ptr Engine::run_if(const Chooser& chosen) {
+  TAPELINE_CHECK(!running_, "a kernel may not call ops or read Tensors");
+  std::exception_ptr own_failure;
+  pending_.remove_if([&](Pending& pending) {
+    if (!chosen(pending)) return false;
+    if (const std::exception_ptr failure = run(pending); pending.is_mine()) own_failure = failure;
+    return true;
+  });
+  return own_failure;
 }
 
-void Engine::evaluate() {
-  const auto held = lock();
-  TAPELINE_CHECK(!running_, "a kernel may not read Tensors");
-  Graph graph{std::exchange(nodes_, {})};
-  const auto buffers = std::exchange(buffers_, {});
-  const auto parameters = std::exchange(parameters_, {});
-  nodes_.reserve(graph.nodes.size());
-  for (const auto& buffer : buffers) {
-    buffer->slot = -1;
-    graph.buffers.push_back({buffer->bytes, buffer->data == nullptr && !buffer->held});
+Engine::Pending& Engine::own_pending() {
+  const Settings settings = Settings::current();
+  run_if([&](const Pending& pending) {
+    return pending.is_mine() && (pending.settings != settings || pending.graph.nodes.size() >= kMaxPendingNodes);
+  });
+  const auto own = std::ranges::find_if(pending_, &Pending::is_mine);
+  return own != pending_.end() ? *own : pending_.emplace_back(Pending{Author::current(), *Author::current(), settings});
+}
+
+Engine::Recorder::Recorder(Engine& engine) : engine_(engine), lock_(engine.mutex_), pending_(engine.own_pending()) {}
+
+View Engine::Recorder::view(const std::shared_ptr<Buffer>& buffer, const Layout& layout, bool writes) {
+  if (engine_.pending_.size() > 1 && !pending_.circumstances.inspect) {
+    engine_.run_if([&](const Pending& other) { return &other != &pending_ && other.precedes(*buffer, writes); });
   }
-  if (graph.nodes.empty()) return;
+  // Overwriting all of a failed tensor mends it.
+  if (!writes || !layout.covers(buffer->bytes)) require_values(*buffer);
+  const auto [use, is_new] = pending_.uses.try_emplace(buffer.get(), Pending::Use{int(pending_.buffers.size())});
+  if (is_new) pending_.buffers.push_back(buffer);
+  use->second.writes = use->second.writes || writes;
+  return {use->second.slot, layout};
+}
 
-  std::vector<Buffer*> results;
-  for (size_t slot = 0; slot < buffers.size(); ++slot) {
-    if (buffers[slot]->data == nullptr && !graph.buffers[slot].temporary) results.push_back(buffers[slot].get());
-  }
+View Engine::Recorder::read(const std::shared_ptr<Buffer>& buffer, const Layout& layout) {
+  return view(buffer, layout, false);
+}
+
+View Engine::Recorder::write(const std::shared_ptr<Buffer>& buffer, const Layout& layout) {
+  const View result = view(buffer, layout, true);
+  if (!pending_.circumstances.inspect) buffer->failure = nullptr;
+  return result;
+}
+
+Expr Engine::Recorder::parameter(double value) {
+  pending_.parameters.push_back(value);
+  return ExprNode::source(Primitive::Parameter, static_cast<int>(pending_.parameters.size()) - 1);
+}
+
+void Engine::Recorder::add(Node node) { pending_.graph.nodes.push_back(std::move(node)); }
+
+// The graphs of threads that have ended run too, since they would keep their tensors alive for ever.
+std::exception_ptr Engine::evaluate() {
+  const std::scoped_lock lock(mutex_);
+  return run_if([](const Pending& pending) { return pending.is_mine() || pending.author.expired(); });
+}
+
+std::exception_ptr Engine::run(Pending& pending) {
+  Graph& graph = pending.graph;
+  if (graph.nodes.empty()) return nullptr;
+  for (const auto& buffer : pending.buffers) graph.buffers.push_back({buffer->bytes, !buffer->memory && !buffer->held});
+  Failures failures(graph.nodes.size());
   running_ = true;
   try {
-    for (Buffer* result : results) result->data = pool_.take(result->bytes);
-    std::vector<void*> addresses;
-    addresses.reserve(buffers.size());
-    for (const auto& buffer : buffers) addresses.push_back(buffer->data);
-    executor_.run(std::move(graph), std::move(addresses), parameters);
+    compile_and_run(pending, failures);
   } catch (...) {
-    running_ = false;
-    for (Buffer* result : results) result->lost = true;
-    throw;
+    failures.assign(graph.nodes.size(), std::current_exception());
   }
   running_ = false;
+
+  const auto first = std::ranges::find_if(failures, [](const auto& failure) { return failure != nullptr; });
+  if (first == failures.end()) return nullptr;
+  if (pending.circumstances.inspect) return *first;
+  const Failures of_buffers = graph.spread(failures);
+  for (size_t slot = 0; slot < of_buffers.size(); ++slot) pending.buffers[slot]->failure = of_buffers[slot];
+  return *first;
+}
+
+void Engine::compile_and_run(Pending& pending, Failures& failures) {
+  const auto& [trace, mode, inspect] = pending.circumstances;
+  const Settings& wanted = pending.settings;
+  const bool fused = wanted.fused && (trace == nullptr || mode != Trace::Mode::FindNonFinite);
+  const EngineSettings settings({fused, wanted.emulate_precision_casts}, wanted.deterministic);
+  Executable& executable = executable_for(pending.graph);
+  if (trace != nullptr) {
+    const TraceReport report = executable.describe();
+    trace->kernels.insert(trace->kernels.end(), report.kernels.begin(), report.kernels.end());
+    trace->arena_bytes = std::max(trace->arena_bytes, report.arena_bytes);
+    if (inspect) inspect(pending.graph, pending.buffers);
+    if (mode == Trace::Mode::PlanOnly) return;
+  }
+  std::vector<std::unique_ptr<DeviceMemory>*> buffers;
+  for (const auto& buffer : pending.buffers) buffers.push_back(&buffer->memory);
+  executable.run({pending.graph, buffers, pending.parameters, failures, trace, mode});
+}
+
+Executable& Engine::executable_for(const Graph& graph) {
+  CachedPlan wanted{graph.structure(), Settings::current()};
+  const auto cached = std::ranges::find_if(plans_, [&](const CachedPlan& plan) {
+    return plan.settings == wanted.settings && plan.structure == wanted.structure;
+  });
+  if (cached != plans_.end()) {
+    plans_.splice(plans_.begin(), plans_, cached);
+  } else {
+    wanted.executable = backend_->compile(graph, fusion());
+    if (plans_.size() == kMaxCachedPlans) plans_.pop_back();
+    plans_.push_front(std::move(wanted));
+  }
+  return *plans_.front().executable;
 }
 
 void Engine::upload(Buffer& buffer, std::span<const std::byte> bytes) {
-  const auto held = lock();
-  buffer.data = pool_.take(buffer.bytes);
-  if (!bytes.empty()) backend_->upload(buffer.data, bytes);
+  const std::scoped_lock lock(mutex_);
+  buffer.memory = backend_->upload(bytes);
 }
 
 void Engine::download(std::span<std::byte> bytes, const Buffer& buffer, int64_t byte_offset) {
-  const auto held = lock();
-  if (buffer.slot >= 0) evaluate();
+  const std::scoped_lock lock(mutex_);
+  const auto own_failure = run_if([&](const Pending& pending) { return pending.precedes(buffer, false); });
+  if (own_failure && buffer.failure) std::rethrow_exception(buffer.failure);
   require_values(buffer);
-  if (!bytes.empty()) backend_->download(bytes, static_cast<const std::byte*>(buffer.data) + byte_offset);
+  if (!buffer.memory) {  // It was only planned.
+    std::ranges::fill(bytes, std::byte{0});
+  } else if (!bytes.empty()) {
+    backend_->download(bytes, *buffer.memory, byte_offset);
+  }
 }
 
 }  // namespace tapeline

@@ -1,68 +1,124 @@
 #pragma once
 
 #include <atomic>
+#include <list>
 #include <mutex>
+#include <unordered_map>
 
-#include "framework/planner/backend.h"
-#include "framework/planner/executor.h"
+#include "framework/graph/backend.h"
+#include "framework/tensor/dry_run.h"
+#include "framework/tensor/settings.h"
 
 namespace tapeline {
 
 class Engine;
 
-/// A tensor's memory, which may not exist until the pending graph runs.
+/// A tensor's memory, which may not exist until a pending graph runs.
 struct Buffer {
-  Buffer(Engine& owner, int64_t size) : engine(owner), bytes(size) {}
-  ~Buffer();
-  Buffer(const Buffer&) = delete;
-  Buffer& operator=(const Buffer&) = delete;
-
   Engine& engine;
   const int64_t bytes;
-  void* data = nullptr;
-  /// Its number in the pending graph, or -1.
-  int slot = -1;
+  std::unique_ptr<DeviceMemory> memory;
   /// Whether a Tensor still refers to it.
   std::atomic<bool> held = true;
-  /// The run that was to compute it threw.
-  bool lost = false;
+  /// Why its values were not computed.
+  std::exception_ptr failure;
 };
 
-/// One device's pending graph. Threads share it, under `lock`.
+/// Whose work a pending graph is: a thread's, or that of a dry run on it.
+struct Author {
+  /// This thread's. It dies with the thread.
+  static std::shared_ptr<Author>& current();
+
+  TraceReport* trace = nullptr;
+  Trace::Mode trace_mode = Trace::Mode::PlanOnly;
+  /// Set in a dry run, where it takes the place of running.
+  std::function<void(const Graph&, const std::vector<std::shared_ptr<Buffer>>&)> inspect;
+};
+
+/// One device, with a pending graph for each author. Graphs run one at a time.
 class Engine {
+  struct Pending;
+
  public:
+  static constexpr size_t kMaxCachedPlans = 32;
+
+  /// Adds one node to this thread's pending graph.
+  class Recorder {
+   public:
+    explicit Recorder(Engine& engine);
+
+    /// These first run other threads' graphs where the order matters, so a tensor is right on any thread.
+    View read(const std::shared_ptr<Buffer>& buffer, const Layout& layout);
+    View write(const std::shared_ptr<Buffer>& buffer, const Layout& layout);
+    /// A number that the plan takes as an input.
+    Expr parameter(double value);
+    void add(Node node);
+
+   private:
+    View view(const std::shared_ptr<Buffer>& buffer, const Layout& layout, bool writes);
+
+    Engine& engine_;
+    std::scoped_lock<std::recursive_mutex> lock_;
+    Pending& pending_;
+  };
+
   /// Opens the device on first use.
   static Engine& of(const Device& device);
-  static void evaluate_all();
 
   const Device& device() const { return device_; }
-  Backend& backend() { return *backend_; }
-  MemoryPool& pool() { return pool_; }
+  const Backend& backend() const { return *backend_; }
 
-  /// To be held from the first `view` or `parameter` of a node until it is added.
-  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
-  View view(const std::shared_ptr<Buffer>& buffer, const Layout& layout);
-  /// A number that the plan takes as an input.
-  Expr parameter(double value);
-  void add(Node node);
-
-  void evaluate();
+  /// Runs this thread's graph, and gives its first failure.
+  std::exception_ptr evaluate();
   void upload(Buffer& buffer, std::span<const std::byte> bytes);
-  /// Runs the graph first, if that could change the buffer.
+  /// First runs the graph that writes the buffer.
   void download(std::span<std::byte> bytes, const Buffer& buffer, int64_t byte_offset);
 
  private:
-  Engine(Device device, std::unique_ptr<Backend> backend);
+  struct Pending {
+    struct Use {
+      int slot;
+      bool writes = false;
+    };
+
+    std::weak_ptr<Author> author;
+    /// As they were when its nodes were recorded.
+    Author circumstances;
+    Settings settings;
+    Graph graph;
+    std::vector<std::shared_ptr<Buffer>> buffers;
+    std::unordered_map<const Buffer*, Use> uses;
+    std::vector<double> parameters;
+
+    bool is_mine() const { return author.lock() == Author::current(); }
+    /// Whether it has to run before another graph reads or writes the buffer.
+    bool precedes(const Buffer& buffer, bool writes) const;
+  };
+
+  struct CachedPlan {
+    Graph::Structure structure;
+    Settings settings;
+    std::unique_ptr<Executable> executable;
+  };
+
+  Engine(Device device, std::unique_ptr<Backend> backend) : device_(std::move(device)), backend_(std::move(backend)) {}
+
+  Pending& own_pending();
+  /// Runs and removes the chosen graphs, and gives the first failure of this thread's.
+  template <class Chooser>
+  std::exception_ptr run_if(const Chooser& chosen);
+  std::exception_ptr run(Pending& pending);
+  void compile_and_run(Pending& pending, Failures& failures);
+  Executable& executable_for(const Graph& graph);
 
   Device device_;
   std::unique_ptr<Backend> backend_;
-  MemoryPool pool_;
-  Executor executor_;
+  /// Recursive, so that a kernel that calls an op gets an error and no deadlock.
   std::recursive_mutex mutex_;
-  std::vector<Node> nodes_;
-  std::vector<std::shared_ptr<Buffer>> buffers_;
-  std::vector<double> parameters_;
   bool running_ = false;
+  std::list<Pending> pending_;
+  /// The most recently used first.
+  std::list<CachedPlan> plans_;
 };
 
 }  // namespace tapeline

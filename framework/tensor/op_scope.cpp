@@ -30,8 +30,4 @@ void OpScope::enter(OpLabel label) {
 
 const OpLabel& OpScope::label() { return current_label; }
 
-const Op& register_composite(std::string name, CastPolicy policy) {
-  return register_op({.name = std::move(name), .arity = -1, .cast_policy = policy, .deterministic = true});
-}
-
 }  // namespace tapeline

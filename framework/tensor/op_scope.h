@@ -30,9 +30,6 @@ class OpScope {
   bool outermost_ = false;
 };
 
-/// Registers an op that is a C++ function of other ops, for its name and cast policy.
-const Op& register_composite(std::string name, CastPolicy policy);
-
 /// Casts the inputs as this thread's autocast state says, and gives the policy if there was one.
 std::optional<CastPolicy> apply_autocast(const Op& op, const std::vector<Tensor*>& inputs);
 

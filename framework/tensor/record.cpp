@@ -1,7 +1,5 @@
 #include "framework/tensor/record.h"
 
-#include <tapeline/execution.h>
-
 #include "framework/tensor/engine.h"
 #include "framework/tensor/op_scope.h"
 
@@ -10,11 +8,23 @@ namespace {
 
 std::string_view op_name() { return OpScope::label().name; }
 
-View view_of(Engine& engine, const Tensor& tensor, const Layout& layout) {
-  TAPELINE_CHECK(&engine_of(tensor) == &engine, "{}: its tensors are on two devices, {} and {}", op_name(),
-                 to_string(engine.device()), to_string(tensor.device()));
-  return engine.view(TensorState::of(tensor).storage->buffer, layout);
-}
+/// Engine::Recorder, for tensors.
+class NodeRecorder : public Engine::Recorder {
+ public:
+  explicit NodeRecorder(Engine& engine) : Recorder(engine), engine_(engine) {}
+
+  View read(const Tensor& tensor, const Layout& layout) { return Recorder::read(buffer_of(tensor), layout); }
+  View write(const Tensor& tensor, const Layout& layout) { return Recorder::write(buffer_of(tensor), layout); }
+
+ private:
+  const std::shared_ptr<Buffer>& buffer_of(const Tensor& tensor) const {
+    TAPELINE_CHECK(&engine_of(tensor) == &engine_, "{}: its tensors are on two devices, {} and {}", op_name(),
+                   to_string(engine_.device()), to_string(tensor.device()));
+    return TensorState::of(tensor).storage->buffer;
+  }
+
+  Engine& engine_;
+};
 
 Engine& first_engine(const std::vector<Operand>& inputs) {
   const auto tensor = std::ranges::find(inputs, false, &Operand::is_number);
@@ -48,8 +58,7 @@ void add_map(const Tensor& target, const std::vector<Operand>& inputs, const Ele
   }
   if (target.numel() == 0) return;
 
-  Engine& engine = engine_of(target);
-  const auto lock = engine.lock();
+  NodeRecorder recorder(engine_of(target));
   Node node{
       .label = OpScope::label(), .wide = is_wide(layout.dtype), .fresh = write == Write::Fresh, .is_copy = is_copy};
   Term& term = node.inputs.emplace_back(Term{layout.shape, layout.dtype});
@@ -58,19 +67,19 @@ void add_map(const Tensor& target, const std::vector<Operand>& inputs, const Ele
   arguments.reserve(inputs.size());
   for (const Operand& input : inputs) {
     if (input.is_number) {
-      arguments.push_back(engine.parameter(input.number));
+      arguments.push_back(recorder.parameter(input.number));
       continue;
     }
     arguments.push_back(ExprNode::source(Primitive::Load, static_cast<int>(term.loads.size())));
-    term.loads.push_back(view_of(engine, input.tensor, layout_of(input.tensor).expanded(layout.shape)));
+    term.loads.push_back(recorder.read(input.tensor, layout_of(input.tensor).expanded(layout.shape)));
     node.wide = node.wide || is_wide(input.tensor.dtype());
   }
   term.result = term.formula.add(formula(arguments));
   std::vector<View> used;
   for (const int load : term.formula.prune({&term.result})) used.push_back(term.loads[load]);
   term.loads = std::move(used);
-  node.outputs.push_back(view_of(engine, target, layout));
-  engine.add(std::move(node));
+  node.outputs.push_back(recorder.write(target, layout));
+  recorder.add(std::move(node));
 }
 
 /// Reduces the dimensions at positions `first` to `last` of the memory order.
@@ -90,16 +99,15 @@ Tensor reduce_run(const Tensor& x, Shape order, int first, int last, Primitive f
     geometry = {1, geometry.length, geometry.outer * geometry.inner};
   }
 
-  Engine& engine = engine_of(x);
-  const auto lock = engine.lock();
+  NodeRecorder recorder(engine_of(x));
   Node node{.kind = Node::Kind::Reduce,
             .label = OpScope::label(),
             .wide = is_wide(x.dtype()) || is_wide(dtype),
             .fold = fold,
             .reduction = geometry};
-  node.inputs.push_back(Term::loading(view_of(engine, x, layout_of(x).permuted(order))));
-  node.outputs.push_back(view_of(engine, result, target));
-  engine.add(std::move(node));
+  node.inputs.push_back(Term::loading(recorder.read(x, layout_of(x).permuted(order))));
+  node.outputs.push_back(recorder.write(result, target));
+  recorder.add(std::move(node));
   return result;
 }
 
@@ -130,8 +138,7 @@ void map_into(const Tensor& target, const std::vector<Operand>& inputs, const El
 }
 
 void copy_into(const Tensor& target, const Operand& source, Write write) {
-  add_map(
-      target, {source}, [](const Exprs& x) { return x[0]; }, write, !source.is_number);
+  add_map(target, {source}, positional<1>([](Arg x) { return x; }), write, !source.is_number);
 }
 
 Tensor copy_as(const Tensor& source, const Layout& layout) {
@@ -183,34 +190,24 @@ Tensor sum_to(const Tensor& x, const Shape& shape, DType dtype) {
   return reduce(x, dims, Primitive::Add, dtype).reshape(shape);
 }
 
-std::vector<Tensor> launch(const Op& op, const std::vector<Tensor>& inputs, const Options& options) {
-  const OpDefinition& definition = op.definition();
-  TAPELINE_CHECK(!inputs.empty(), "{}: it needs at least one input", op.name());
-  Engine& engine = engine_of(inputs[0]);
+std::vector<Tensor> launch(const Op& op, const std::vector<Tensor>& inputs, const std::vector<TensorSpec>& results,
+                           Attributes attributes) {
+  Engine& engine = engine_of(inputs.at(0));
   Node node{.kind = Node::Kind::Kernel,
             .label = OpScope::label(),
             .op = &op,
-            .options = options,
+            .attributes = std::move(attributes),
             .streams = engine.backend().streams(op)};
-  if (!node.streams && !definition.kernels.contains(engine.device().type)) {
+  if (!node.streams && !op.definition().kernels.contains(engine.device().type)) {
     fail<InputError>("the op '{}' has no kernel for the device type '{}'", op.name(), engine.device().type);
   }
-  if (deterministic() && !definition.deterministic) {
-    fail<InputError>("the op '{}' does not declare itself deterministic; `deterministic: false` allows it", op.name());
-  }
-
-  std::vector<TensorSpec> specs;
-  std::vector<Tensor> sources;
+  std::vector<Tensor> sources, outputs;
   for (const Tensor& input : inputs) {
-    specs.push_back({input.shape(), input.dtype()});
     sources.push_back(node.streams ? input : input.detach().contiguous());
     node.wide = node.wide || input.dtype() == DType::Float64;
   }
-  std::vector<Tensor> outputs;
-  for (const TensorSpec& spec : definition.shape_rule(specs, options)) {
+  for (const TensorSpec& spec : results)
     outputs.push_back(allocate_tensor(Layout::dense(spec.shape, spec.dtype), engine));
-  }
-  TAPELINE_CHECK(!outputs.empty(), "{}: its shape rule gave no output", op.name());
   const auto is_empty = [](const Tensor& tensor) { return tensor.numel() == 0; };
   // The built-in kernels give sums, and a sum of nothing is zero.
   if (std::ranges::all_of(outputs, is_empty) || (node.streams && std::ranges::any_of(inputs, is_empty))) {
@@ -218,10 +215,10 @@ std::vector<Tensor> launch(const Op& op, const std::vector<Tensor>& inputs, cons
     return outputs;
   }
 
-  const auto lock = engine.lock();
-  for (const Tensor& source : sources) node.inputs.push_back(Term::loading(view_of(engine, source, layout_of(source))));
-  for (const Tensor& output : outputs) node.outputs.push_back(view_of(engine, output, layout_of(output)));
-  engine.add(std::move(node));
+  NodeRecorder recorder(engine);
+  for (const Tensor& source : sources) node.inputs.push_back(Term::loading(recorder.read(source, layout_of(source))));
+  for (const Tensor& output : outputs) node.outputs.push_back(recorder.write(output, layout_of(output)));
+  recorder.add(std::move(node));
   return outputs;
 }
 

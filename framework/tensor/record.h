@@ -3,19 +3,35 @@
 #include <tapeline/op.h>
 
 #include "framework/base/check.h"
-#include "framework/numeric/primitives.h"
+#include "framework/graph/graph.h"
 #include "framework/tensor/tensor_state.h"
 
 // What ops are built from. These functions add nodes to the pending graph, and know nothing of autocast or the tape.
 namespace tapeline {
 
 using ElementFormula = std::function<Expr(const Exprs&)>;
+/// An argument of a formula.
+using Arg = const Expr&;
+
+/// Makes a function of a list from one of N named arguments.
+template <size_t N, class Named>
+auto positional(Named formula) {
+  return [formula](const Exprs& list) {
+    return [&]<size_t... I>(std::index_sequence<I...>) { return formula(list[I]...); }
+    (std::make_index_sequence<N>());
+  };
+}
 
 /// The shape that the tensors among `inputs` broadcast to, dense, in the memory order of the first that has it.
 Layout broadcast_layout(const std::vector<Operand>& inputs, DType dtype);
 
 /// A new tensor with the formula's value at each index.
 Tensor map(const std::vector<Operand>& inputs, DType dtype, const ElementFormula& formula);
+/// The same, with a named argument for each input.
+template <size_t N, class Named>
+Tensor map(const Operand (&inputs)[N], DType dtype, Named formula) {
+  return map(std::vector(inputs, inputs + N), dtype, positional<N>(formula));
+}
 
 enum class Write {
   Fresh,    ///< nothing has touched the target's elements yet
@@ -32,8 +48,9 @@ Tensor reduce(const Tensor& x, const Shape& dims, Primitive fold, DType dtype);
 /// Undoes broadcasting: sums `x` down to `shape`.
 Tensor sum_to(const Tensor& x, const Shape& shape, DType dtype);
 
-/// Runs an opaque op's kernel, and gives its contiguous outputs.
-std::vector<Tensor> launch(const Op& op, const std::vector<Tensor>& inputs, const Options& options);
+/// Runs the op's kernel for its inputs' device, and gives its contiguous results. The caller has checked the shapes.
+std::vector<Tensor> launch(const Op& op, const std::vector<Tensor>& inputs, const std::vector<TensorSpec>& results,
+                           Attributes attributes = {});
 
 /// What values of `dtype` are computed and summed in.
 constexpr DType accumulator_dtype(DType dtype) { return dtype == DType::Float64 ? dtype : DType::Float32; }

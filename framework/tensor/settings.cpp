@@ -1,60 +1,47 @@
-#include "framework/graph/settings.h"
+#include "framework/tensor/settings.h"
 
-#include <cstdlib>
-
-#include "framework/base/check.h"
-#include "framework/tensor/engine.h"
+#include <mutex>
 
 namespace tapeline {
+namespace {
 
-Settings& settings() {
-  static const char* const kPoison = std::getenv("TAPELINE_POISON_ARENA");
-  static Settings instance{.poison_arena = kPoison != nullptr && std::string_view(kPoison) == "1"};
-  return instance;
+std::mutex process_mutex;
+Settings process_settings;
+thread_local std::optional<Settings> thread_settings;
+
+Settings& settings_in_force() { return thread_settings ? *thread_settings : process_settings; }
+
+}  // namespace
+
+Settings Settings::current() {
+  const std::scoped_lock lock(process_mutex);
+  return settings_in_force();
 }
 
-void evaluate() { Engine::evaluate_all(); }
+EngineSettings::EngineSettings(const FusionOptions& fusion, bool deterministic)
+    : outer_(std::exchange(thread_settings, Settings{fusion.enabled, fusion.emulate_precision_casts, deterministic})) {}
 
-FusionOptions fusion() { return {settings().fusion_enabled, settings().emulate_precision_casts}; }
+EngineSettings::~EngineSettings() { thread_settings = outer_; }
+
+FusionOptions fusion() { return {Settings::current().fused, Settings::current().emulate_precision_casts}; }
 
 void set_fusion(const FusionOptions& options) {
   evaluate();
-  settings().fusion_enabled = options.enabled;
-  settings().emulate_precision_casts = options.emulate_precision_casts;
+  const std::scoped_lock lock(process_mutex);
+  settings_in_force().fused = options.enabled;
+  settings_in_force().emulate_precision_casts = options.emulate_precision_casts;
 }
 
-bool deterministic() { return settings().deterministic; }
+bool deterministic() { return Settings::current().deterministic; }
 
 void set_deterministic(bool required) {
   evaluate();
-  settings().deterministic = required;
+  const std::scoped_lock lock(process_mutex);
+  settings_in_force().deterministic = required;
 }
-
-void set_poison_arena(bool enabled) { settings().poison_arena = enabled; }
 
 std::string version() { return TAPELINE_VERSION; }
 
-int numerics_version() { return 1; }
-
-Trace::Trace(Mode mode) {
-  TAPELINE_CHECK(settings().trace == nullptr, "only one Trace can exist at a time");
-  evaluate();
-  settings().trace = &report_;
-  settings().trace_mode = mode;
-}
-
-Trace::~Trace() {
-  try {
-    evaluate();
-  } catch (const std::exception&) {
-    // The tensors of a failed run say so when they are read.
-  }
-  settings().trace = nullptr;
-}
-
-const TraceReport& Trace::report() {
-  evaluate();
-  return report_;
-}
+int numerics_version() { return 2; }
 
 }  // namespace tapeline

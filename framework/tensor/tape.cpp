@@ -1,8 +1,7 @@
 #include "framework/tensor/tape.h"
 
-#include <atomic>
-#include <map>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "framework/tensor/op_scope.h"
@@ -35,19 +34,17 @@ struct TapeEntry {
   }
 
   std::string_view name;
-  /// Later entries have higher ones.
-  uint64_t position = 0;
   std::vector<Edge> edges;
   std::vector<Tensor> saved;
   std::vector<uint64_t> saved_versions;
   /// Empty once backward has passed.
   GradientRule rule;
+  Tensor loss_scale;
 };
 
 namespace {
 
 thread_local bool taping = true;
-std::atomic<uint64_t> entry_count = 0;
 
 uint64_t version_of(const Tensor& tensor) { return tensor.defined() ? TensorState::of(tensor).storage->version : 0; }
 
@@ -57,29 +54,53 @@ TapeEntry::Edge edge_to(const Tensor& input) {
   return {origin, origin ? Tensor() : input, input.shape(), input.dtype()};
 }
 
-Expr sum_of_two(const Exprs& x) { return x[0] + x[1]; }
+Expr sum_of_two(Arg a, Arg b) { return a + b; }
+
+void rescale_gradient(const Tensor& leaf, const Tensor& scale) {
+  TensorState& state = TensorState::of(leaf);
+  const Tensor carried = std::exchange(state.grad_scale, scale);
+  if (!state.grad.defined() || !carried.defined() || carried.shares_storage(scale)) return;
+  const auto rescaled = [](Arg gradient, Arg from, Arg to) { return gradient * (to / from); };
+  const Device& device = leaf.device();
+  map_into(state.grad, {state.grad, carried.to(device), scale.to(device)}, positional<3>(rescaled), Write::InPlace);
+}
+
+/// The entries behind `root`, each after those of its inputs. This order decides how gradients add up, so it follows
+/// from the edges alone, and not from the order of the calls, which C++ leaves open within an expression.
+std::vector<TapeEntry*> entries_behind(TapeEntry* root) {
+  std::vector<TapeEntry*> order;
+  std::unordered_set<const TapeEntry*> seen;
+  std::vector<std::pair<TapeEntry*, size_t>> path;
+  if (root != nullptr) path.emplace_back(root, 0);
+  while (!path.empty()) {
+    TapeEntry* entry = path.back().first;
+    if (const size_t edge = path.back().second++; edge == entry->edges.size()) {
+      order.push_back(entry);
+      path.pop_back();
+    } else if (TapeEntry* next = entry->edges[edge].entry.get(); next != nullptr && seen.insert(next).second) {
+      path.emplace_back(next, 0);
+    }
+  }
+  return order;
+}
 
 /// One walk back along the tape.
 class Backward {
  public:
-  void send(const TapeEntry::Edge& edge, const Tensor& gradient) {
-    const OpScope scope("accumulate_gradient");
-    Tensor& total = edge.entry ? waiting_.try_emplace(edge.entry->position, edge.entry, Tensor()).first->second.second
-                               : leaf_total(edge.leaf);
-    total = total.defined() ? map({total, gradient}, edge.dtype, sum_of_two) : gradient;
-  }
-
-  void run() {
-    while (!waiting_.empty()) {
-      const auto next = waiting_.extract(waiting_.begin());
-      pass(*next.mapped().first, next.mapped().second);
+  void run(const TapeEntry::Edge& root, const Tensor& upstream) {
+    send(root, upstream);
+    Tensor loss_scale;
+    for (std::vector<TapeEntry*> order = entries_behind(root.entry.get()); !order.empty(); order.pop_back()) {
+      if (order.back()->loss_scale.defined()) loss_scale = order.back()->loss_scale;
+      pass(*order.back(), waiting_.extract(order.back()).mapped());
     }
     // Leaves come last, so that an error on the way leaves their gradients as they were.
     for (const auto& [leaf, gradient] : leaves_) {
       const OpScope scope("accumulate_gradient");
+      if (loss_scale.defined()) rescale_gradient(leaf, loss_scale);
       Tensor& total = TensorState::of(leaf).grad;
       if (total.defined()) {
-        map_into(total, {total, gradient}, sum_of_two, Write::InPlace);
+        map_into(total, {total, gradient}, positional<2>(sum_of_two), Write::InPlace);
       } else {
         total = copy_as(gradient, Layout::dense(leaf.shape(), leaf.dtype(), layout_of(leaf).memory_order()));
       }
@@ -87,6 +108,12 @@ class Backward {
   }
 
  private:
+  void send(const TapeEntry::Edge& edge, const Tensor& gradient) {
+    const OpScope scope("accumulate_gradient");
+    Tensor& total = edge.entry ? waiting_[edge.entry.get()] : leaf_total(edge.leaf);
+    total = total.defined() ? map({total, gradient}, edge.dtype, sum_of_two) : gradient;
+  }
+
   Tensor& leaf_total(const Tensor& leaf) {
     const auto [found, is_new] = leaf_index_.try_emplace(&TensorState::of(leaf), leaves_.size());
     if (is_new) leaves_.emplace_back(leaf, Tensor());
@@ -118,7 +145,7 @@ class Backward {
     }
   }
 
-  std::map<uint64_t, std::pair<std::shared_ptr<TapeEntry>, Tensor>, std::greater<>> waiting_;
+  std::unordered_map<const TapeEntry*, Tensor> waiting_;
   std::vector<std::pair<Tensor, Tensor>> leaves_;
   std::unordered_map<const TensorState*, size_t> leaf_index_;
 };
@@ -141,7 +168,6 @@ void record_gradient(const Tensor& result, const std::vector<Tensor>& inputs, co
   if (!needs_tape(inputs) || !is_floating(result.dtype())) return;
   auto entry = std::make_shared<TapeEntry>();
   entry->name = OpScope::label().name;
-  entry->position = ++entry_count;
   entry->rule = std::move(rule);
   for (const Tensor& input : inputs) entry->edges.push_back(edge_to(input));
   for (const Tensor& tensor : saved) {
@@ -156,6 +182,20 @@ void record_gradient(const Tensor& result, const std::vector<Tensor>& inputs, co
 std::vector<Tensor> pass_gradient(const Tensor& gradient, const std::vector<Tensor>& /*saved*/,
                                   const std::vector<bool>& /*needed*/) {
   return {gradient};
+}
+
+void note_loss_scale(const Tensor& scaled_loss, const Tensor& scale) {
+  if (const auto& entry = TensorState::of(scaled_loss).origin) entry->loss_scale = scale;
+}
+
+Tensor loss_scale_of(const std::vector<Tensor>& leaves, const Tensor& otherwise) {
+  Tensor common;
+  for (const Tensor& leaf : leaves) {
+    const Tensor& carried = TensorState::of(leaf).grad_scale;
+    if (!common.defined()) common = carried;
+    if (carried.defined()) rescale_gradient(leaf, common);
+  }
+  return common.defined() ? common : otherwise;
 }
 
 bool Tensor::requires_grad() const { return TensorState::of(*this).requires_grad; }
@@ -175,6 +215,7 @@ void Tensor::set_grad(const Tensor& gradient) const {
                  "set_grad: {} {} is not the tensor's {} {}", to_string(gradient.dtype()), to_string(gradient.shape()),
                  to_string(dtype()), to_string(shape()));
   TensorState::of(*this).grad = gradient.defined() ? gradient.detach() : gradient;
+  if (!gradient.defined()) TensorState::of(*this).grad_scale = {};
 }
 
 void Tensor::backward(const Tensor& gradient) const {
@@ -182,9 +223,7 @@ void Tensor::backward(const Tensor& gradient) const {
   TAPELINE_CHECK(gradient.defined() ? gradient.shape() == shape() : numel() == 1,
                  "backward: a tensor of shape {} needs an upstream gradient of that shape", to_string(shape()));
   const NoGradScope no_grad;
-  Backward walk;
-  walk.send(edge_to(*this), gradient.defined() ? gradient.detach().to(dtype()) : ones_like(*this));
-  walk.run();
+  Backward().run(edge_to(*this), gradient.defined() ? gradient.detach().to(dtype()) : ones_like(*this));
 }
 
 }  // namespace tapeline

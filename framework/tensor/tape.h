@@ -19,6 +19,13 @@ bool needs_tape(const std::vector<Tensor>& inputs);
 void record_gradient(const Tensor& result, const std::vector<Tensor>& inputs, const std::vector<Tensor>& saved,
                      GradientRule rule);
 
+// A leaf's gradient remembers the loss scale that it carries, since that may change before its optimizer steps.
+
+/// `scaled_loss` is a new tensor, and `scale` is never written again.
+void note_loss_scale(const Tensor& scaled_loss, const Tensor& scale);
+/// Brings the leaves' gradients to one loss scale, and gives it. It is `otherwise` if none carries one.
+Tensor loss_scale_of(const std::vector<Tensor>& leaves, const Tensor& otherwise);
+
 /// The rule of an op that only copies or converts.
 std::vector<Tensor> pass_gradient(const Tensor& gradient, const std::vector<Tensor>& saved,
                                   const std::vector<bool>& needed);

@@ -40,7 +40,7 @@ const Tensor& overwrite(std::string_view name, const Tensor& target, const Opera
 
 }  // namespace
 
-Storage::Storage(Engine& engine, int64_t bytes) : buffer(std::make_shared<Buffer>(engine, bytes)) {}
+Storage::Storage(Engine& engine, int64_t bytes) : buffer(new Buffer{engine, bytes}) {}
 
 Storage::~Storage() { buffer->held = false; }
 

@@ -29,10 +29,12 @@ struct TensorState {
   /// Null for a leaf.
   std::shared_ptr<TapeEntry> origin;
   Tensor grad;
+  /// The loss scale that `grad` carries, if any.
+  Tensor grad_scale;
 
   /// Throws for an undefined tensor.
-  static TensorState& of(const Tensor& tensor);
-  static Tensor make(std::shared_ptr<Storage> storage, const Layout& layout);
+  [[gnu::visibility("hidden")]] static TensorState& of(const Tensor& tensor);
+  [[gnu::visibility("hidden")]] static Tensor make(std::shared_ptr<Storage> storage, const Layout& layout);
 };
 
 inline const Layout& layout_of(const Tensor& tensor) { return TensorState::of(tensor).layout; }

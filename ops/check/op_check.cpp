@@ -127,6 +127,7 @@ class Differences {
     const double scale = std::max(std::sqrt(squares), kSmallestScale);
     const Slope found = slope(input, direction);
     const double error = std::abs(found.value - claimed);
+    if (!std::isfinite(scale)) return Verdict::Wrong;
     if (error <= options_.tolerance * scale) return Verdict::Right;
     return error < 1e3 * found.bend ? Verdict::Unknown : Verdict::Wrong;
   }
@@ -136,9 +137,12 @@ class Differences {
     const auto count = static_cast<int64_t>(gradient.size());
     const int64_t tries = std::min(count, options_.max_elements);
     const double scale = std::max(largest_finite(gradient), kSmallestScale);
+    // A sample of the elements could miss one that is huge or not finite, so the largest is always tried.
+    const auto size = [](double value) { return std::isnan(value) ? HUGE_VAL : std::abs(value); };
+    const int64_t largest = std::ranges::max_element(gradient, {}, size) - gradient.begin();
     int64_t kinks = 0;
     for (int64_t i = 0; i < tries; ++i) {
-      const int64_t element = tries == count ? i : RandomStream(i, "element").below(count);
+      const int64_t element = tries == count ? i : i == 0 ? largest : RandomStream(i, "element").below(count);
       std::vector<double> direction(count);
       direction[element] = 1;
       const Slope found = slope(input, direction);
@@ -222,14 +226,14 @@ class SampleCheck {
         } catch (const std::exception& error) {
           return report(error.what());
         }
-        if (is_only_yardstick()) break;
+        if (serves_only_as_reference()) break;
       }
     }
   }
 
  private:
   /// A large sample is there for the tuned kernels, and float64 has none.
-  bool is_only_yardstick() const {
+  bool serves_only_as_reference() const {
     const auto is_large = [](const Array& input) { return input.values.size() > 20000; };
     return dtype_ == DType::Float64 && op_.dtypes.size() > 1 && std::ranges::any_of(values_, is_large);
   }
@@ -245,7 +249,7 @@ class SampleCheck {
     const Arrays found = results();
     if (expected_.empty()) establish(found);
     compare(found, expected_, tolerance_of(dtype_), "against the reference");
-    if (is_only_yardstick()) return;
+    if (serves_only_as_reference()) return;
     set_fusion({.enabled = false});
     compare(results(), found, 0, "without fusion");
     if (arrangement_ != Arrangement::Contiguous) return;

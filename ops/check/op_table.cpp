@@ -9,6 +9,7 @@
 #include <bit>
 #include <cmath>
 
+#include "framework/base/layout.h"
 #include "framework/numeric/digest.h"
 #include "framework/numeric/philox.h"
 #include "ops/check/table_parts.h"
@@ -165,7 +166,10 @@ void add_pointwise_cases(Table& table) {
                                    [](double, double u, double) { return u; })),
       without_gradient(random_case("randn", [](const Tensor& x) { return randn(x.shape(), x.dtype(), x.device()); },
           [](double, double u, double v) { return std::sqrt(-2 * std::log(1 - u)) * std::cos(2 * math::kPi * v); })),
-      random_case("dropout", [](const Tensor& x) { return dropout(x.contiguous(), 0.25); },
+      random_case("dropout", [](const Tensor& x) {
+                    const Shape order = channels_last_order(x.dim());  // The order of its draws.
+                    return dropout(x.permute(inverse_order(order)), 0.25).permute(order);
+                  },
                   [](double x, double u, double) { return u < 0.25 ? 0 : x / 0.75; }),
       without_gradient({"digest", [](T x) { return find_op("digest")({x[0].to(DType::Float32)}); },
                         each_of({{3, 5, 7}, {70001}, {0}}), digest}),

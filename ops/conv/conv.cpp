@@ -1,143 +1,144 @@
-#include <tapeline/ops.h>
-
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/tape.h"
 #include "ops/conv/geometry.h"
+#include "ops/define.h"
 
 namespace tapeline {
 namespace {
 
-const Options kOptions{{"input_shape", Shape()}, {"weight_shape", Shape()}, {"stride", Shape{1}},
-                       {"padding", Shape{0}},    {"dilation", Shape{1}},    {"groups", 1},
-                       {"of_input", false},      {"of_weight", false}};
+extern const Op& kConv;
+extern const Op& kConvBackward;
 
-std::vector<TensorSpec> output_spec(const std::vector<TensorSpec>& inputs, const Options& options) {
-  const ConvGeometry geometry = ConvGeometry::of(options);
-  TAPELINE_CHECK(inputs[0].shape == geometry.input_shape && inputs[1].shape == geometry.weight_shape,
-                 "conv: its options do not describe its inputs");
-  return {{geometry.output_shape, inputs[0].dtype}};
-}
-
-std::vector<TensorSpec> gradient_specs(const std::vector<TensorSpec>& inputs, const Options& options) {
-  const ConvGeometry geometry = ConvGeometry::of(options);
-  std::vector<TensorSpec> specs;
-  if (options.flag("of_input")) specs.push_back({geometry.input_shape, inputs[0].dtype});
-  if (options.flag("of_weight")) specs.push_back({geometry.weight_shape, inputs[0].dtype});
-  TAPELINE_CHECK(inputs.size() == specs.size() + 1 && inputs[0].shape == geometry.output_shape,
-                 "conv_backward: its options do not describe its inputs");
-  return specs;
-}
-
-const Op& kConvBackward = register_op(
-    {.name = "conv_backward", .arity = -1, .deterministic = true, .options = kOptions, .shape_rule = gradient_specs});
-
-/// The gradient of x if `weight` is defined, and that of the weight if `x` is.
-std::vector<Tensor> conv_gradients(const Tensor& gradient, const Tensor& x, const Tensor& weight, Options options) {
-  options.set("of_input", weight.defined());
-  options.set("of_weight", x.defined());
-  std::vector<Tensor> inputs{gradient};
-  if (weight.defined()) inputs.push_back(weight);
-  if (x.defined()) inputs.push_back(x);
-  const std::vector<Tensor> outputs = launch(kConvBackward, inputs, options);
-  return {weight.defined() ? outputs.front() : Tensor(), x.defined() ? outputs.back() : Tensor()};
-}
-
-const Op& kConv = register_op({
-    .name = "conv",
-    .arity = 2,
-    .cast_policy = CastPolicy::Lower,
-    .deterministic = true,
-    .options = kOptions,
-    .shape_rule = output_spec,
-    .gradient =
-        [](const GradientCall& call) {
-          return conv_gradients(call.gradient, call.needed[1] ? call.inputs[0] : Tensor(),
-                                call.needed[0] ? call.inputs[1] : Tensor(), call.options);
-        },
-});
-
-const Op& kConvTranspose = register_composite("conv_transpose", CastPolicy::Lower);
-
-/// One call of either convolution, with its tensors in the kernels' order of dimensions.
-struct Call {
-  Call(const Op& op, Tensor input, Tensor filters, Tensor shift)
-      : x(std::move(input)), weight(std::move(filters)), bias(std::move(shift)), scope(op, {&x, &weight, &bias}) {
-    TAPELINE_CHECK(weight.dim() == x.dim(), "{}: the input {} and the weight {} differ in rank", op.name(),
-                   to_string(x.shape()), to_string(weight.shape()));
-    const DType dtype = promote(x.dtype(), weight.dtype());
-    x = channels_to_end(op.name(), x.to(dtype));
-    weight = weight.to(dtype).movedim(1, -1).movedim(0, -1);
-  }
-
-  Options options(const Shape& input_shape, const ConvOptions& given) const {
-    return {{"input_shape", input_shape}, {"weight_shape", weight.shape()}, {"stride", given.stride},
-            {"padding", given.padding},   {"dilation", given.dilation},     {"groups", given.groups}};
-  }
-
-  Tensor finish(const Tensor& y) const {
-    TAPELINE_CHECK(!bias.defined() || bias.shape() == Shape{y.size(-1)},
-                   "{}: the bias {} does not fit {} output channels", OpScope::label().name, to_string(bias.shape()),
-                   y.size(-1));
-    return channels_to_front(bias.defined() ? y + bias.to(y.dtype()) : y);
-  }
-
-  Tensor x, weight, bias;
-  OpScope scope;
-};
-
-}  // namespace
-
-ConvGeometry ConvGeometry::of(const Options& options) {
-  ConvGeometry geometry{options.integers("input_shape"), options.integers("weight_shape")};
-  const Shape& weight = geometry.weight_shape;
-  const int dims = spatial_sizes(geometry.input_shape).size();
-  const int64_t groups = geometry.groups = static_cast<int64_t>(options.number("groups"));
-  TAPELINE_CHECK(weight.size() == dims + 2 && groups > 0 && weight[dims] * groups == geometry.inputs() &&
-                     weight.back() % groups == 0,
+ConvGeometry geometry_of(const Shape& input, const Shape& weight, const Options& options) {
+  ConvGeometry geometry{.input_shape = input, .weight_shape = weight, .groups = whole_number(options, "groups")};
+  const int dims = input.size() - 2;
+  const int64_t groups = geometry.groups;
+  TAPELINE_CHECK(groups > 0 && weight[dims] * groups == geometry.inputs() && weight.back() % groups == 0,
                  "conv: an input of {} channels in {} groups does not go with a weight for {} inputs and {} outputs",
-                 geometry.inputs(), groups, weight[dims], weight[dims + 1]);
-  geometry.window = Window::over("conv", geometry.input_shape, Shape(std::span(weight.begin(), dims)),
-                                 options.integers("stride"), options.integers("padding"), options.integers("dilation"));
-  geometry.output_shape = geometry.window.output_shape(geometry.input_shape);
+                 geometry.inputs(), groups, weight[dims], weight.back());
+  geometry.window = Window::over("conv", input, Shape(std::span(weight.begin(), dims)), options.integers("stride"),
+                                 options.integers("padding"), options.integers("dilation"));
+  geometry.output_shape = geometry.window.output_shape(input);
   geometry.output_shape.back() = weight.back();
   return geometry;
 }
 
-Tensor conv(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
-  const Call call(kConv, x, weight, bias);
-  return call.finish(kConv({call.x, call.weight}, call.options(call.x.shape(), options)));
+Tensor run_forward(const Tensor& x, const Tensor& weight, const ConvGeometry& geometry) {
+  return launch(kConv, {x, weight}, {{geometry.output_shape, x.dtype()}}, Attributes(geometry))[0];
+}
+
+/// The gradient of x if `weight` is defined, and that of the weight if `x` is.
+std::vector<Tensor> run_backward(const Tensor& gradient, const Tensor& x, const Tensor& weight, ConvGeometry geometry) {
+  geometry.of_input = weight.defined();
+  geometry.of_weight = x.defined();
+  std::vector<Tensor> inputs{gradient};
+  std::vector<TensorSpec> results;
+  for (const auto& [source, shape] : {std::pair(weight, geometry.input_shape), std::pair(x, geometry.weight_shape)}) {
+    if (!source.defined()) continue;
+    inputs.push_back(source);
+    results.push_back({shape, gradient.dtype()});
+  }
+  const std::vector<Tensor> outputs = launch(kConvBackward, inputs, results, Attributes(geometry));
+  return {geometry.of_input ? outputs.front() : Tensor(), geometry.of_weight ? outputs.back() : Tensor()};
+}
+
+/// x and the weight in one dtype, and in the kernels' order of dimensions.
+std::pair<Tensor, Tensor> kernel_operands(const Tensor& x, const Tensor& weight) {
+  const std::string_view op = OpScope::label().name;
+  TAPELINE_CHECK(weight.dim() == x.dim(), "{}: the input {} and the weight {} differ in rank", op, to_string(x.shape()),
+                 to_string(weight.shape()));
+  const DType dtype = promote(x.dtype(), weight.dtype());
+  return {channels_to_end(op, x.to(dtype)), weight.to(dtype).movedim(1, -1).movedim(0, -1)};
+}
+
+Tensor with_bias(const Tensor& y, const Tensor& bias) {
+  TAPELINE_CHECK(!bias.defined() || bias.shape() == Shape{y.size(-1)},
+                 "{}: the bias {} does not fit {} output channels", OpScope::label().name, to_string(bias.shape()),
+                 y.size(-1));
+  return channels_to_front(bias.defined() ? y + bias.to(y.dtype()) : y);
+}
+
+Tensor convolve(Inputs inputs, const Options& options) {
+  const auto [x, weight] = kernel_operands(inputs[0], inputs[1]);
+  const ConvGeometry geometry = geometry_of(x.shape(), weight.shape(), options);
+  const Tensor y = run_forward(x, weight, geometry);
+  record_gradient(y, {x, weight}, {x, weight}, [geometry](const Tensor& g, const auto& saved, const auto& needed) {
+    return run_backward(g, needed[1] ? saved[0] : Tensor(), needed[0] ? saved[1] : Tensor(), geometry);
+  });
+  return with_bias(y, inputs[2]);
+}
+
+/// From the result's gradient, x and the weight, the gradients of the last two.
+std::vector<Tensor> conv_gradients(Inputs inputs, const Options& options) {
+  const auto [x, weight] = kernel_operands(inputs[1], inputs[2]);
+  const ConvGeometry geometry = geometry_of(x.shape(), weight.shape(), options);
+  const Tensor gradient = channels_to_end("conv_backward", inputs[0].to(x.dtype()));
+  TAPELINE_CHECK(gradient.shape() == geometry.output_shape, "conv_backward: the gradient {} is not that of the result",
+                 to_string(inputs[0].shape()));
+  const std::vector<Tensor> gradients = run_backward(gradient, x, weight, geometry);
+  return {channels_to_front(gradients[0]), gradients[1].movedim(-1, 0).movedim(-1, 1)};
 }
 
 // The gradient of the convolution that has this weight, and goes the other way.
-Tensor conv_transpose(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
-  const Call call(kConvTranspose, x, weight, bias);
-  TAPELINE_CHECK(x.size(1) == weight.size(0), "conv_transpose: the input {} does not go with the weight {}",
-                 to_string(x.shape()), to_string(weight.shape()));
+Tensor convolve_transposed(Inputs inputs, const Options& options) {
+  const auto [x, weight] = kernel_operands(inputs[0], inputs[1]);
+  TAPELINE_CHECK(x.size(-1) == weight.size(-1), "conv_transpose: the input {} does not go with the weight {}",
+                 to_string(inputs[0].shape()), to_string(inputs[1].shape()));
   const int dims = x.dim() - 2;
-  Shape shape = call.x.shape();
-  shape.back() = weight.size(1) * options.groups;
+  Shape shape = x.shape();
+  shape.back() = weight.size(-2) * whole_number(options, "groups");
   for (int dim = 0; dim < dims; ++dim) {
-    const auto value = [&](const char* what, const Shape& values) {
-      return for_each_dim("conv_transpose", what, values, dims)[dim];
+    const auto value = [&](const char* name) {
+      return for_each_dim("conv_transpose", name, options.integers(name), dims)[dim];
     };
-    const int64_t stride = value("stride", options.stride);
-    const int64_t extra = value("output padding", options.output_padding);
+    const int64_t stride = value("stride"), extra = value("output_padding");
     TAPELINE_CHECK(extra >= 0 && extra < stride,
                    "conv_transpose: the output padding {} must be less than the stride {}", extra, stride);
-    const int64_t span = (weight.size(dim + 2) - 1) * value("dilation", options.dilation) + 1;
-    shape[dim + 1] = (x.size(dim + 2) - 1) * stride + span - 2 * value("padding", options.padding) + extra;
+    const int64_t span = (weight.size(dim) - 1) * value("dilation") + 1;
+    shape[dim + 1] = (x.size(dim + 1) - 1) * stride + span - 2 * value("padding") + extra;
     TAPELINE_CHECK(shape[dim + 1] > 0, "conv_transpose: the padding {} leaves nothing of the input {}",
-                   to_string(options.padding), to_string(x.shape()));
+                   to_string(options.integers("padding")), to_string(inputs[0].shape()));
   }
-  const Options mirrored = call.options(shape, options);
-  const Tensor y = conv_gradients(call.x, {}, call.weight, mirrored)[0];
-  record_gradient(y, {call.x, call.weight}, {call.x, call.weight},
-                  [mirrored](const Tensor& g, const auto& saved, const auto& needed) {
-                    return std::vector{needed[0] ? kConv({g, saved[1]}, mirrored) : Tensor(),
-                                       needed[1] ? conv_gradients(saved[0], g, {}, mirrored)[1] : Tensor()};
-                  });
-  return call.finish(y);
+  const ConvGeometry mirrored = geometry_of(shape, weight.shape(), options);
+  const Tensor y = run_backward(x, {}, weight, mirrored)[0];
+  record_gradient(y, {x, weight}, {x, weight}, [mirrored](const Tensor& g, const auto& saved, const auto& needed) {
+    return std::vector{needed[0] ? run_forward(g, saved[1], mirrored) : Tensor(),
+                       needed[1] ? run_backward(saved[0], g, {}, mirrored)[1] : Tensor()};
+  });
+  return with_bias(y, inputs[2]);
+}
+
+Options packed(const ConvOptions& given, bool transposed = false) {
+  Options options{
+      {"stride", given.stride}, {"padding", given.padding}, {"dilation", given.dilation}, {"groups", given.groups}};
+  if (transposed) options.set("output_padding", given.output_padding);
+  return options;
+}
+
+OpDefinition convolution(const char* name, bool transposed) {
+  return {.name = name,
+          .arity = 3,
+          .cast_policy = CastPolicy::Lower,
+          .options = packed({}, transposed),
+          .optional_inputs = 1};
+}
+
+const Op& kConv = register_op(convolution("conv", false), convolve, {{"cpu", cpu::conv}, TAPELINE_ON_CUDA(cuda::conv)});
+const Op& kConvTranspose = register_op(convolution("conv_transpose", true), convolve_transposed);
+const Op& kConvBackward =
+    StreamKernels::register_op({.name = "conv_backward",
+                                .arity = 3,
+                                .options = packed({}),
+                                .gradient = no_gradient,
+                                .composition = conv_gradients},
+                               {{"cpu", cpu::conv_backward}, TAPELINE_ON_CUDA(cuda::conv_backward)});
+
+}  // namespace
+
+Tensor conv(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
+  return kConv({x, weight, bias}, packed(options));
+}
+
+Tensor conv_transpose(const Tensor& x, const Tensor& weight, const Tensor& bias, const ConvOptions& options) {
+  return kConvTranspose({x, weight, bias}, packed(options, true));
 }
 
 }  // namespace tapeline

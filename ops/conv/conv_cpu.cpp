@@ -3,26 +3,18 @@
 #include "ops/cpu/row_loops.h"
 
 namespace tapeline::cpu {
-namespace {
 
-template <class T>
 void conv(const StreamCall& call) {
-  const ConvGeometry geometry = ConvGeometry::of(call.options);
-  std::is_same_v<T, float>&& suits_winograd(geometry) ? winograd_conv(call, geometry) : direct_conv<T>(call, geometry);
+  const auto& geometry = call.attributes.as<ConvGeometry>();
+  if (call.wide()) return direct_conv<double>(call, geometry);
+  suits_winograd(geometry) ? winograd_conv(call, geometry) : direct_conv<float>(call, geometry);
 }
 
-template <class T>
 void conv_backward(const StreamCall& call) {
-  const ConvGeometry geometry = ConvGeometry::of(call.options);
-  std::is_same_v<T, float>&& suits_winograd(geometry) ? winograd_conv_backward(call, geometry)
-                                                      : direct_conv_backward<T>(call, geometry);
+  const auto& geometry = call.attributes.as<ConvGeometry>();
+  if (call.wide()) return direct_conv_backward<double>(call, geometry);
+  suits_winograd(geometry) ? winograd_conv_backward(call, geometry) : direct_conv_backward<float>(call, geometry);
 }
-
-[[maybe_unused]] const auto& kForward = stream_kernels().add("conv", {conv<float>, conv<double>});
-[[maybe_unused]] const auto& kBackward =
-    stream_kernels().add("conv_backward", {conv_backward<float>, conv_backward<double>});
-
-}  // namespace
 
 template <class T>
 void add_parts(T* totals, const T* parts, int64_t part_count, int64_t count) {

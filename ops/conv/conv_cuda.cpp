@@ -132,7 +132,8 @@ class Algorithms {
 /// The passes of one step. They share the staged copies of their inputs, and one workspace.
 class Passes {
  public:
-  Passes(Recipe& recipe, const Step& step) : recipe_(recipe), step_(step), geometry_(ConvGeometry::of(step.options)) {}
+  Passes(Recipe& recipe, const Step& step)
+      : recipe_(recipe), step_(step), geometry_(step.attributes.as<ConvGeometry>()) {}
 
   template <class Pass>
   void add(int first_input, int second_input, int output) {
@@ -178,17 +179,15 @@ class Passes {
   std::optional<View> workspace_;
 };
 
+}  // namespace
+
 void conv(Recipe& recipe, const Step& step) { Passes(recipe, step).add<Forward>(0, 1, 0); }
 
 void conv_backward(Recipe& recipe, const Step& step) {
-  const ConvBackwardOperands places(step.options);
+  const ConvBackwardOperands places(step.attributes.as<ConvGeometry>());
   Passes passes(recipe, step);
   if (places.input_gradient >= 0) passes.add<InputGradient>(places.weight, 0, places.input_gradient);
   if (places.weight_gradient >= 0) passes.add<WeightGradient>(places.input, 0, places.weight_gradient);
 }
 
-[[maybe_unused]] const auto& kForward = recipes().add("conv", conv);
-[[maybe_unused]] const auto& kBackward = recipes().add("conv_backward", conv_backward);
-
-}  // namespace
 }  // namespace tapeline::cuda

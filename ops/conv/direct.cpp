@@ -212,7 +212,7 @@ void direct_conv(const StreamCall& call, const ConvGeometry& geometry) {
 
 template <class T>
 void direct_conv_backward(const StreamCall& call, const ConvGeometry& geometry) {
-  const ConvBackwardOperands operands(call.options);
+  const ConvBackwardOperands operands(geometry);
   if (operands.weight_gradient >= 0) weight_gradient<T>(call, geometry, operands);
   if (operands.input_gradient >= 0) Gather<T>(call, geometry, true).run();
 }

@@ -43,7 +43,7 @@ class Strip {
     for (size_t index = 0; index < blocks.size(); ++index) {
       block_ = blocks[index];
       for_each_row(block_.new_sources, &Images::read_source, true);
-      if (problem_.partner >= 0) for_each_row(block_.planes, &Images::read_partner, false);
+      if (problem_.x_operand >= 0) for_each_row(block_.planes, &Images::read_x, false);
       if (images_) announce(index + 1 < blocks.size() ? blocks[index + 1] : Block{});
       multiply_block(index == 0);
       if (problem_.wants_result) for_each_row(block_.planes, &Images::write_result, false);
@@ -73,7 +73,7 @@ class Strip {
   }
 
   /// The block's share of a depth tap's weight gradient, as points with a row for each of x's channels.
-  void multiply_partner(int64_t tap, Range sources, Range results, Matrices gradient, bool accumulate) {
+  void multiply_x_operand(int64_t tap, Range sources, Range results, Matrices gradient, bool accumulate) {
     Product<float> product = product_for_each_point(results_.from(), true, sources_.from(), gradient);
     product.rows = results.size();
     product.columns = sources.size();
@@ -120,7 +120,7 @@ class Strip {
     if (problem_.wants_result) add(call.outputs[0], block_.planes, block_.rows, 0, 0);
     add(call.inputs[0], next.new_sources, next.rows, problem_.top - (next.rows.begin == block_.rows.end ? 2 : 0),
         2 - problem_.top);
-    if (problem_.partner >= 0) add(call.inputs[problem_.partner], next.planes, next.rows, 0, 0);
+    if (problem_.x_operand >= 0) add(call.inputs[problem_.x_operand], next.planes, next.rows, 0, 0);
   }
 
   int64_t source_row(int64_t plane) const {
@@ -192,7 +192,7 @@ void run_strips_apart(const Problem& problem, const float* weights, float* weigh
     Strip strip(problem, strips[index], sources.size(), results.size());
     strip.run([&](bool is_first) {
       for (int64_t tap = 0; tap < gradient_taps; ++tap) {
-        strip.multiply_partner(tap, sources, results, gradient.from(tap * results.size()), !is_first);
+        strip.multiply_x_operand(tap, sources, results, gradient.from(tap * results.size()), !is_first);
       }
       if (weights != nullptr) strip.multiply_filters(taps, sources, results, filters.from(), false);
     });
@@ -233,7 +233,7 @@ void run_strips_together(const Problem& problem, const float* weights, float* we
         for (int64_t tap = 0; weight_gradient != nullptr && tap < problem.depth_taps; ++tap) {
           for (const Range& sources : source_blocks) {
             const PointBuffer gradient(results.size(), sources.size());
-            strip.multiply_partner(tap, sources, results, gradient.from(), false);
+            strip.multiply_x_operand(tap, sources, results, gradient.from(), false);
             winograd_transforms().to_filters(gradient.from(), results.size(), sources.size(),
                                              problem.filters(weight_gradient, tap).from(results.begin, sources.begin),
                                              has_gradient);
@@ -274,7 +274,7 @@ void winograd_conv(const StreamCall& call, const ConvGeometry& geometry) {
 }
 
 void winograd_conv_backward(const StreamCall& call, const ConvGeometry& geometry) {
-  const ConvBackwardOperands operands(call.options);
+  const ConvBackwardOperands operands(geometry);
   std::optional<WholeInput<float>> weights;
   std::optional<WholeOutput<float>> gradient;
   if (operands.weight >= 0) weights.emplace(call, operands.weight);

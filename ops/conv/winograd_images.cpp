@@ -23,8 +23,8 @@ Images::Images(const Problem& problem, Range columns)
       source_(problem.call, 0, 1, kPatchSize, columns.begin * kTileSize - problem.left, pixels_ + 2),
       writer_(problem.call, 0),
       result_rows_(kTileSize * row_room_) {
-  if (problem.partner >= 0)
-    partner_.emplace(problem.call, problem.partner, 1, kTileSize, columns.begin * kTileSize, pixels_);
+  if (problem.x_operand >= 0)
+    x_.emplace(problem.call, problem.x_operand, 1, kTileSize, columns.begin * kTileSize, pixels_);
 }
 
 void Images::read_source(int64_t plane, int64_t tile_row, const PointBuffer& points, int64_t first) {
@@ -33,9 +33,9 @@ void Images::read_source(int64_t plane, int64_t tile_row, const PointBuffer& poi
                  winograd_transforms().from_patches);
 }
 
-void Images::read_partner(int64_t plane, int64_t tile_row, const PointBuffer& points, int64_t first) {
+void Images::read_x(int64_t plane, int64_t tile_row, const PointBuffer& points, int64_t first) {
   const int64_t top = tile_row * kTileSize;
-  for_each_panel(tile_row_of(*partner_, plane, {top, top + kTileSize}, problem_.result.channels), points, first,
+  for_each_panel(tile_row_of(*x_, plane, {top, top + kTileSize}, problem_.result.channels), points, first,
                  winograd_transforms().from_tiles);
 }
 

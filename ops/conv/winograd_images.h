@@ -38,7 +38,7 @@ class PointBuffer {
 
 /// Forward and backward are one computation: a source is correlated with filters into a result. Backward, the source is
 /// y's gradient and the filters are flipped and transposed. The weight gradient is then the product of the transformed
-/// source, which is there already, with the transformed tiles of x, the result's partner.
+/// source, which is there already, with the transformed tiles of the forward pass's input x.
 struct Problem {
   Problem(const StreamCall& stream_call, const ConvGeometry& geometry, bool is_backward)
       : call(stream_call),
@@ -48,9 +48,9 @@ struct Problem {
         depth_taps(geometry.window[0].size),
         top(backward ? 2 - geometry.window[1].padding : geometry.window[1].padding),
         left(backward ? 2 - geometry.window[2].padding : geometry.window[2].padding),
-        wants_result(!backward || ConvBackwardOperands(call.options).input_gradient >= 0),
-        partner(backward ? ConvBackwardOperands(call.options).input : -1),
-        tiling(result, source.channels, depth_taps, partner >= 0) {}
+        wants_result(!backward || ConvBackwardOperands(geometry).input_gradient >= 0),
+        x_operand(backward ? ConvBackwardOperands(geometry).input : -1),
+        tiling(result, source.channels, depth_taps, x_operand >= 0) {}
 
   /// The 9 matrices of a depth tap, in a tensor of the weight's shape, and in the order in which the source meets them.
   Matrices filters(const float* weights, int64_t tap) const {
@@ -80,12 +80,12 @@ struct Problem {
   /// The source's padding.
   int64_t top, left;
   bool wants_result;
-  /// The input that is x, if the weight gradient is wanted. Otherwise -1.
-  int partner;
+  /// The number of the kernel's input that is x, if the weight gradient is wanted. Otherwise -1.
+  int x_operand;
   WinogradTiling tiling;
 };
 
-/// One thread's way between the images and the points, for some columns of tiles.
+/// Transforms some columns of tiles to their 36 points, and back. Each thread has its own.
 /// Each function handles one row of tiles, whose points are the rows of a buffer from `first` on.
 class Images {
  public:
@@ -94,10 +94,10 @@ class Images {
   Range columns() const { return columns_; }
 
   void read_source(int64_t plane, int64_t tile_row, const PointBuffer& points, int64_t first);
-  void read_partner(int64_t plane, int64_t tile_row, const PointBuffer& points, int64_t first);
+  void read_x(int64_t plane, int64_t tile_row, const PointBuffer& points, int64_t first);
   void write_result(int64_t plane, int64_t tile_row, const PointBuffer& points, int64_t first);
 
-  /// Lists the memory of some rows of an operand, as far as they exist.
+  /// Asks the prefetcher for those of an operand's rows that lie inside the image.
   void announce(const StreamOperand& operand, int64_t plane, Range rows, Prefetcher& prefetcher) const;
 
  private:
@@ -110,7 +110,7 @@ class Images {
   RowCache<float> source_;
   Writer<float> writer_;
   Scratch<float> result_rows_;
-  std::optional<RowCache<float>> partner_;
+  std::optional<RowCache<float>> x_;
 };
 
 }  // namespace tapeline::cpu::winograd

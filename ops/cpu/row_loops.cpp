@@ -106,11 +106,11 @@ void add_chosen(T* totals, const T* gradients, const T* chosen, T tap, PixelRun 
 }
 
 template <class T>
-uint64_t digest(const T* values, int64_t first_index, int64_t count) {
+uint64_t digest(const T* values, int64_t first_index, int64_t index_step, int64_t count) {
   uint64_t sum = 0;
-  const auto first = static_cast<uint32_t>(first_index);
+  const auto first = static_cast<uint32_t>(first_index), step = static_cast<uint32_t>(index_step);
 #pragma omp simd reduction(+ : sum)
-  for (int32_t i = 0; i < static_cast<int32_t>(count); ++i) sum += numeric::digest_share(values[i], first + i);
+  for (int32_t i = 0; i < static_cast<int32_t>(count); ++i) sum += numeric::digest_share(values[i], first + i * step);
   return sum;
 }
 

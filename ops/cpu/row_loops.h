@@ -24,7 +24,7 @@ struct RowLoops {
   /// Adds the gradients whose chosen tap is `tap`.
   void (*add_chosen)(T* totals, const T* gradients, const T* chosen, T tap, PixelRun run);
   /// The sum of numeric::digest_share.
-  uint64_t (*digest)(const T* values, int64_t first_index, int64_t count);
+  uint64_t (*digest)(const T* values, int64_t first_index, int64_t index_step, int64_t count);
 };
 
 template <class T>

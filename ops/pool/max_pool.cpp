@@ -1,54 +1,64 @@
 #include "ops/pool/max_pool.h"
 
-#include <tapeline/ops.h>
-
-#include "framework/tensor/record.h"
+#include "ops/define.h"
 
 namespace tapeline {
 namespace {
 
-const Options kOptions{{"window", Shape()}, {"stride", Shape()}, {"padding", Shape{0}}, {"input_shape", Shape()}};
+extern const Op& kMaxPool;
+extern const Op& kMaxPoolBackward;
 
-std::vector<TensorSpec> pooled_shapes(const std::vector<TensorSpec>& inputs, const Options& options) {
-  const Window window = pooling_window(inputs[0].shape, options);
-  for (const WindowAxis& axis : window) {
-    TAPELINE_CHECK(2 * axis.padding <= axis.size, "max_pool: the padding {} is more than half the window {}",
-                   axis.padding, axis.size);
+/// The forward kernel's work on [N, ..., C].
+struct Pooled {
+  Pooled(const Tensor& input, const Options& options) : x(channels_to_end("max_pool", input)) {
+    window = Window::over("max_pool", x.shape(), options);
+    for (const WindowAxis& axis : window) {
+      TAPELINE_CHECK(2 * axis.padding <= axis.size, "max_pool: the padding {} is more than half the window {}",
+                     axis.padding, axis.size);
+    }
+    const Shape shape = window.output_shape(x.shape());
+    const DType tap_dtype = window.taps() <= INT16_MAX ? DType::Int16 : DType::Float32;
+    const auto results = launch(kMaxPool, {x}, {{shape, x.dtype()}, {shape, tap_dtype}}, Attributes(window));
+    maxima = results[0];
+    taps = results[1];
   }
-  const Shape shape = window.output_shape(inputs[0].shape);
-  return {{shape, inputs[0].dtype}, {shape, window.taps() <= INT16_MAX ? DType::Int16 : DType::Float32}};
+
+  Tensor x, maxima, taps;
+  Window window;
+};
+
+Tensor run_backward(const Tensor& gradient, const Tensor& taps, const Shape& input, const Window& window) {
+  return launch(kMaxPoolBackward, {gradient, taps}, {{input, gradient.dtype()}}, Attributes(window))[0];
 }
 
-const Op& kMaxPoolBackward = register_op({
-    .name = "max_pool_backward",
-    .arity = 2,
-    .deterministic = true,
-    .options = kOptions,
-    .shape_rule =
-        [](const std::vector<TensorSpec>& inputs, const Options& options) {
-          return std::vector<TensorSpec>{{options.integers("input_shape"), inputs[0].dtype}};
-        },
-});
+Tensor maxima_of(Inputs inputs, const Options& options) {
+  const Pooled pooled(inputs[0], options);
+  record_gradient(pooled.maxima, {pooled.x}, {pooled.taps},
+                  [shape = pooled.x.shape(), window = pooled.window](const Tensor& g, const auto& saved, const auto&) {
+                    return std::vector{run_backward(g, saved[0], shape, window)};
+                  });
+  return channels_to_front(pooled.maxima);
+}
 
-const Op& kMaxPool = register_op({
-    .name = "max_pool",
-    .deterministic = true,
-    .options = kOptions,
-    .shape_rule = pooled_shapes,
-    .gradient =
-        [](const GradientCall& call) {
-          return std::vector{kMaxPoolBackward({call.gradient, call.outputs[1]}, call.options)};
-        },
-});
+/// From the result's gradient and x, the gradient of x.
+Tensor input_gradient(Inputs inputs, const Options& options) {
+  const Pooled pooled(inputs[1], options);
+  const Tensor gradient = channels_to_end("max_pool_backward", inputs[0]);
+  TAPELINE_CHECK(gradient.shape() == pooled.maxima.shape(),
+                 "max_pool_backward: the gradient {} is not that of the result", to_string(inputs[0].shape()));
+  return channels_to_front(run_backward(gradient, pooled.taps, pooled.x.shape(), pooled.window));
+}
+
+const Op& kMaxPool = register_op({.name = "max_pool", .options = pooling_options()}, maxima_of,
+                                 {{"cpu", cpu::max_pool}, TAPELINE_ON_CUDA(cuda::max_pool)});
+const Op& kMaxPoolBackward =
+    register_op({.name = "max_pool_backward", .arity = 2, .options = pooling_options(), .gradient = no_gradient},
+                input_gradient, {{"cpu", cpu::max_pool_backward}, TAPELINE_ON_CUDA(cuda::max_pool_backward)});
 
 }  // namespace
 
 Tensor max_pool(const Tensor& x, const Shape& window, const Shape& stride, const Shape& padding) {
-  const Tensor input = channels_to_end("max_pool", x);
-  return channels_to_front(kMaxPool({input}, {{"window", window},
-                                              {"stride", stride.empty() ? window : stride},
-                                              {"padding", padding},
-                                              {"input_shape", input.shape()}}));
+  return kMaxPool({x}, pooling_options(window, stride, padding));
 }
 
 }  // namespace tapeline

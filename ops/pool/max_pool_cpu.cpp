@@ -23,8 +23,8 @@ struct TapRun {
 };
 
 template <class T>
-void max_pool(const StreamCall& call) {
-  const Window window = pooling_window(call.inputs[0].shape(), call.options);
+void forward(const StreamCall& call) {
+  const auto& window = call.attributes.as<Window>();
   const WindowAxis &deep = window[0], &down = window[1], &across = window[2];
   const Volume output = Volume::of(call.outputs[0].shape());
   const int64_t count = output.row_size();
@@ -65,8 +65,8 @@ void max_pool(const StreamCall& call) {
 }
 
 template <class T>
-void max_pool_backward(const StreamCall& call) {
-  const Window window = pooling_window(call.outputs[0].shape(), call.options);
+void backward(const StreamCall& call) {
+  const auto& window = call.attributes.as<Window>();
   const WindowAxis &deep = window[0], &down = window[1], &across = window[2];
   const Volume input = Volume::of(call.outputs[0].shape());
   const int64_t count = input.row_size();
@@ -93,9 +93,9 @@ void max_pool_backward(const StreamCall& call) {
   });
 }
 
-[[maybe_unused]] const auto& kForward = stream_kernels().add("max_pool", {max_pool<float>, max_pool<double>});
-[[maybe_unused]] const auto& kBackward =
-    stream_kernels().add("max_pool_backward", {max_pool_backward<float>, max_pool_backward<double>});
-
 }  // namespace
+
+void max_pool(const StreamCall& call) { (call.wide() ? forward<double> : forward<float>)(call); }
+void max_pool_backward(const StreamCall& call) { (call.wide() ? backward<double> : backward<float>)(call); }
+
 }  // namespace tapeline::cpu

@@ -41,7 +41,7 @@ Kernel pooling_kernel(Recipe& recipe, const char* name, const Step& step, const 
   Kernel kernel(recipe, name, step.inputs[0].program.wide);
   kernel.declare_volume("whole", whole);
   kernel.declare_volume("pooled", pooled);
-  const Window window = pooling_window(whole, step.options);
+  const auto& window = step.attributes.as<Window>();
   for (int axis = 0; axis < 3; ++axis) {
     const std::string prefix = std::array{"deep_", "down_", "across_"}[axis];
     kernel.declare_index(prefix + "size", window[axis].size);
@@ -50,6 +50,8 @@ Kernel pooling_kernel(Recipe& recipe, const char* name, const Step& step, const 
   }
   return kernel;
 }
+
+}  // namespace
 
 void max_pool(Recipe& recipe, const Step& step) {
   Kernel kernel = pooling_kernel(recipe, "max_pool", step, step.inputs[0].shape, step.outputs[0].shape);
@@ -67,8 +69,4 @@ void max_pool_backward(Recipe& recipe, const Step& step) {
   kernel.launch_over(step.outputs[0].shape.product(), kBackward);
 }
 
-[[maybe_unused]] const auto& kForwardRecipe = recipes().add("max_pool", max_pool);
-[[maybe_unused]] const auto& kBackwardRecipe = recipes().add("max_pool_backward", max_pool_backward);
-
-}  // namespace
 }  // namespace tapeline::cuda

@@ -1,98 +1,81 @@
-#include <tapeline/ops.h>
-
 #include <cmath>
 
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
-#include "ops/window.h"
+#include "ops/define.h"
+#include "ops/resample/taps.h"
 
 namespace tapeline {
 namespace {
 
-std::vector<TensorSpec> resampled_shape(const std::vector<TensorSpec>& inputs, const Options& options) {
-  TensorSpec result = inputs[0];
+extern const Op& kResample;
+
+constexpr std::array<std::string_view, 4> kModes{"nearest", "nearest-exact", "linear", "cubic"};
+
+Tensor resampled(const Tensor& x, const Shape& shape, Resampling how) {
+  Tensor result = launch(kResample, {x}, {{shape, x.dtype()}}, Attributes(how))[0];
+  how.transposed = !how.transposed;
+  record_gradient(result, {x}, {}, [how, from = x.shape()](const Tensor& g, const auto&, const auto&) {
+    return std::vector{resampled(g, from, how)};
+  });
+  return result;
+}
+
+Tensor resized(Inputs inputs, const Options& options) {
+  const Tensor x = channels_to_end("upsample", inputs[0]);
+  const int dims = x.dim() - 2;
+  const auto* mode = std::ranges::find(kModes, options.text("mode"));
+  TAPELINE_CHECK(mode != kModes.end(), "upsample: there is no mode '{}'", options.text("mode"));
+  Resampling how{UpsampleMode(mode - kModes.begin()), {}, options.flag("align_corners"), options.flag("antialias")};
+  const std::vector<double> factors = options.numbers("scale_factor");
   const Shape size = options.integers("size");
-  TAPELINE_CHECK(size.size() == spatial_sizes(result.shape).size(), "resample: the size {} does not fit the input",
-                 to_string(size));
-  std::ranges::copy(size, result.shape.begin() + 1);
-  return {result};
+  TAPELINE_CHECK(size.empty() != factors.empty(), "upsample: give either a size or a scale factor");
+  TAPELINE_CHECK(factors.size() <= 1 || factors.size() == dims,
+                 "upsample: {} scale factors do not fit {} spatial dimensions", factors.size(), dims);
+  TAPELINE_CHECK(how.mode >= UpsampleMode::Linear || !(how.align_corners || how.antialias),
+                 "upsample: align_corners and antialias are for the linear and cubic modes");
+
+  Shape shape = x.shape();
+  for (int dim = 0; dim < dims; ++dim) {
+    const auto from = static_cast<double>(shape[dim + 1]);
+    const double factor = factors.empty() ? 0 : factors[dim % factors.size()];
+    const double to = factors.empty() ? static_cast<double>(for_each_dim("upsample", "size", size, dims)[dim])
+                                      : std::floor(from * factor);
+    TAPELINE_CHECK(from >= 1 && to >= 1 && to < 0x1p24, "upsample: cannot resize {} pixels to {}", from, to);
+    shape[dim + 1] = static_cast<int64_t>(to);
+    const double aligned = to > 1 ? (from - 1) / (to - 1) : 0;
+    // As in PyTorch, these modes leave an axis alone if a factor is too small to change its size.
+    const bool unchanged = from == to && (how.mode == UpsampleMode::Linear || how.antialias);
+    how.ratios.push_back(how.align_corners ? aligned : factors.empty() || unchanged ? from / to : 1 / factor);
+  }
+  return channels_to_front(resampled(x, shape, how));
 }
 
-std::vector<Tensor> resample_gradient(const GradientCall& call);
-
-/// Of [N, ..., C]. The ratio is the distance between results in input pixels; window and padding are the box filter's.
-const Op& kResample = register_op({
-    .name = "resample",
-    .deterministic = true,
-    .options = {{"filter", "nearest"},
-                {"size", Shape()},
-                {"ratio", Shape()},
-                {"align_corners", false},
-                {"antialias", false},
-                {"window", Shape()},
-                {"padding", Shape()},
-                {"transposed", false}},
-    .shape_rule = resampled_shape,
-    .gradient = resample_gradient,
-});
-
-std::vector<Tensor> resample_gradient(const GradientCall& call) {
-  Options options = call.options;
-  options.set("size", spatial_sizes(call.inputs[0].shape()));
-  options.set("transposed", !call.options.flag("transposed"));
-  return {kResample({call.gradient}, options)};
+Tensor averaged(Inputs inputs, const Options& options) {
+  const Tensor x = channels_to_end("avg_pool", inputs[0]);
+  const Window window = Window::over("avg_pool", x.shape(), options);
+  return channels_to_front(resampled(x, window.output_shape(x.shape()), {.box = window}));
 }
 
-const Op& kUpsample = register_composite("upsample", CastPolicy::Float32);
-const Op& kAvgPool = register_composite("avg_pool", CastPolicy::Fallthrough);
+Options packed(const UpsampleOptions& given) {
+  return {{"size", given.size},
+          {"scale_factor", given.scale_factor},
+          {"mode", std::string(kModes[static_cast<int>(given.mode)])},
+          {"align_corners", given.align_corners},
+          {"antialias", given.antialias}};
+}
+
+/// Upsampling without its float32 policy. Its kernels serve all three ops.
+const Op& kResample = register_op({.name = "resample", .options = packed({})}, resized,
+                                  {{"cpu", cpu::resample}, TAPELINE_ON_CUDA(cuda::resample)});
+const Op& kUpsample =
+    register_op({.name = "upsample", .cast_policy = CastPolicy::Float32, .options = packed({})}, resized);
+const Op& kAvgPool = register_op({.name = "avg_pool", .options = pooling_options()}, averaged);
 
 }  // namespace
 
-Tensor upsample(const Tensor& x, const UpsampleOptions& options) {
-  Tensor input = x;
-  const OpScope scope(kUpsample, {&input});
-  input = channels_to_end("upsample", input);
-  const Shape from = spatial_sizes(input.shape());
-  const std::vector<double>& factors = options.scale_factor;
-  TAPELINE_CHECK(options.size.empty() != factors.empty(), "upsample: give either a size or a scale factor");
-  TAPELINE_CHECK(factors.size() <= 1 || factors.size() == from.size(),
-                 "upsample: {} scale factors do not fit {} spatial dimensions", factors.size(), from.size());
-  const bool interpolates = options.mode == UpsampleMode::Linear || options.mode == UpsampleMode::Cubic;
-  TAPELINE_CHECK(interpolates || !(options.align_corners || options.antialias),
-                 "upsample: align_corners and antialias are for the linear and cubic modes");
-
-  Shape size = factors.empty() ? for_each_dim("upsample", "size", options.size, from.size()) : from;
-  std::vector<double> ratios;
-  for (int dim = 0; dim < from.size(); ++dim) {
-    const auto inputs = static_cast<double>(from[dim]);
-    const double factor = factors.empty() ? 0 : factors[dim % factors.size()];
-    const double outputs = factors.empty() ? static_cast<double>(size[dim]) : std::floor(inputs * factor);
-    TAPELINE_CHECK(inputs >= 1 && outputs >= 1 && outputs < 0x1p24, "upsample: cannot resize {} pixels to {}", inputs,
-                   outputs);
-    size[dim] = static_cast<int64_t>(outputs);
-    const double aligned = outputs > 1 ? (inputs - 1) / (outputs - 1) : 0;
-    ratios.push_back(options.align_corners ? aligned : factors.empty() ? inputs / outputs : 1 / factor);
-  }
-  constexpr std::array kFilters{"nearest", "nearest_exact", "linear", "cubic"};
-  return channels_to_front(kResample({input}, {{"filter", kFilters[static_cast<int>(options.mode)]},
-                                               {"size", size},
-                                               {"ratio", ratios},
-                                               {"align_corners", options.align_corners},
-                                               {"antialias", options.antialias}}));
-}
+Tensor upsample(const Tensor& x, const UpsampleOptions& options) { return kUpsample({x}, packed(options)); }
 
 Tensor avg_pool(const Tensor& x, const Shape& window, const Shape& stride, const Shape& padding) {
-  Tensor input = x;
-  const OpScope scope(kAvgPool, {&input});
-  input = channels_to_end("avg_pool", input);
-  const Shape& step = stride.empty() ? window : stride;
-  const Shape output = Window::over("avg_pool", input.shape(), window, step, padding).output_shape(input.shape());
-  const auto expanded = [&](const Shape& values) { return for_each_dim("avg_pool", "window", values, x.dim() - 2); };
-  return channels_to_front(kResample({input}, {{"filter", "box"},
-                                               {"size", spatial_sizes(output)},
-                                               {"ratio", expanded(step)},
-                                               {"window", expanded(window)},
-                                               {"padding", expanded(padding)}}));
+  return kAvgPool({x}, pooling_options(window, stride, padding));
 }
 
 }  // namespace tapeline

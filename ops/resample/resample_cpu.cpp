@@ -6,10 +6,10 @@ namespace tapeline::cpu {
 namespace {
 
 template <class T>
-void resample(const StreamCall& call) {
+void blend(const StreamCall& call) {
   const Volume input = Volume::of(call.inputs[0].shape());
   const Volume output = Volume::of(call.outputs[0].shape());
-  const auto axes = resample_taps(call.options, call.inputs[0].shape(), call.outputs[0].shape());
+  const auto axes = resample_taps(call.attributes.as<Resampling>(), call.inputs[0].shape(), call.outputs[0].shape());
   const AxisTaps &deep = axes[0], &down = axes[1], &across = axes[2];
   const std::vector<T> across_weights(across.weights.begin(), across.weights.end());
   const RowLoops<T>& loops = row_loops<T>();
@@ -41,7 +41,8 @@ void resample(const StreamCall& call) {
   });
 }
 
-[[maybe_unused]] const auto& kResample = stream_kernels().add("resample", {resample<float>, resample<double>});
-
 }  // namespace
+
+void resample(const StreamCall& call) { (call.wide() ? blend<double> : blend<float>)(call); }
+
 }  // namespace tapeline::cpu

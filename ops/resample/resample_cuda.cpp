@@ -46,9 +46,11 @@ class Tables {
   std::vector<std::byte> bytes_;
 };
 
+}  // namespace
+
 void resample(Recipe& recipe, const Step& step) {
   const KernelOperand &input = step.inputs[0], &output = step.outputs[0];
-  const auto axes = resample_taps(step.options, input.shape, output.shape);
+  const auto axes = resample_taps(step.attributes.as<Resampling>(), input.shape, output.shape);
   Tables tables;
   for (int axis = 0; axis < 3; ++axis) {
     const std::string name = std::array{"deep", "down", "across"}[axis];
@@ -67,7 +69,4 @@ void resample(Recipe& recipe, const Step& step) {
   kernel.launch_over(output.shape.product(), kResample);
 }
 
-[[maybe_unused]] const auto& kRecipe = recipes().add("resample", resample);
-
-}  // namespace
 }  // namespace tapeline::cuda

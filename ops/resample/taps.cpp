@@ -2,9 +2,6 @@
 
 #include <cmath>
 
-#include "framework/base/check.h"
-#include "ops/window.h"
-
 namespace tapeline {
 namespace {
 
@@ -20,25 +17,29 @@ double cubic(double distance, double a) {
 /// Builds the taps of one axis, result by result.
 class AxisBuilder {
  public:
-  AxisBuilder(const Options& options, int dim, int64_t inputs)
-      : options_(options), dim_(dim), inputs_(inputs), filter_(options.text("filter")) {}
+  AxisBuilder(const Resampling& resampling, int dim, int64_t inputs) : how_(resampling), dim_(dim), inputs_(inputs) {}
 
   AxisTaps build(int64_t results) && {
-    if (filter_ == "box") {
-      add_boxes(results);
-    } else if (filter_ == "nearest" || filter_ == "nearest_exact") {
+    if (how_.mode == UpsampleMode::Nearest || how_.mode == UpsampleMode::NearestExact) {
       add_nearest(results);
-    } else if (filter_ == "linear" || filter_ == "cubic") {
-      options_.flag("antialias") ? add_antialiased(results) : add_interpolated(results);
     } else {
-      fail("resample: there is no filter '{}'", filter_);
+      how_.antialias ? add_antialiased(results) : add_interpolated(results);
+    }
+    return std::move(taps_);
+  }
+
+  AxisTaps build(const WindowAxis& box) && {
+    for (int64_t result = 0; result < box.output; ++result, end_result()) {
+      for (int64_t tap = 0; tap < box.size; ++tap) {
+        const int64_t source = box.input_index(result, tap);
+        if (source >= 0 && source < inputs_) add(source, 1.0 / static_cast<double>(box.size));
+      }
     }
     return std::move(taps_);
   }
 
  private:
-  double option(const char* name) const { return options_.numbers(name).at(dim_); }
-  int64_t radius() const { return filter_ == "cubic" ? 2 : 1; }
+  int64_t radius() const { return how_.mode == UpsampleMode::Cubic ? 2 : 1; }
 
   /// Sources beyond an end mean the input at that end.
   void add(int64_t source, double weight) {
@@ -54,21 +55,10 @@ class AxisBuilder {
 
   void end_result() { taps_.starts.push_back(static_cast<int32_t>(taps_.sources.size())); }
 
-  void add_boxes(int64_t results) {
-    const WindowAxis axis{inputs_, results, std::llround(option("window")), std::llround(option("ratio")),
-                          std::llround(option("padding"))};
-    for (int64_t result = 0; result < results; ++result, end_result()) {
-      for (int64_t tap = 0; tap < axis.size; ++tap) {
-        const int64_t source = axis.input_index(result, tap);
-        if (source >= 0 && source < inputs_) add(source, 1.0 / static_cast<double>(axis.size));
-      }
-    }
-  }
-
   // In float32, which decides on which side of a whole number a position falls.
   void add_nearest(int64_t results) {
-    const auto ratio = static_cast<float>(option("ratio"));
-    const float shift = filter_ == "nearest" ? 0 : 0.5F;
+    const auto ratio = static_cast<float>(how_.ratios[dim_]);
+    const float shift = how_.mode == UpsampleMode::Nearest ? 0 : 0.5F;
     for (int64_t result = 0; result < results; ++result, end_result()) {
       const auto source = static_cast<int64_t>((static_cast<float>(result) + shift) * ratio);
       add(source, 1.0);
@@ -76,8 +66,8 @@ class AxisBuilder {
   }
 
   void add_interpolated(int64_t results) {
-    const double ratio = option("ratio");
-    const double shift = options_.flag("align_corners") ? 0 : 0.5;
+    const double ratio = how_.ratios[dim_];
+    const double shift = how_.align_corners ? 0 : 0.5;
     const int64_t reach = radius();
     for (int64_t result = 0; result < results; ++result, end_result()) {
       const double position = (static_cast<double>(result) + shift) * ratio - shift;
@@ -91,7 +81,7 @@ class AxisBuilder {
 
   // The filter widens as the image shrinks, and is cut off and renormalised at the ends.
   void add_antialiased(int64_t results) {
-    const double ratio = option("ratio");
+    const double ratio = how_.ratios[dim_];
     const double width = std::max(ratio, 1.0);
     const double support = static_cast<double>(radius()) * width;
     for (int64_t result = 0; result < results; ++result, end_result()) {
@@ -108,10 +98,9 @@ class AxisBuilder {
     }
   }
 
-  const Options& options_;
+  const Resampling& how_;
   int dim_;
   int64_t inputs_;
-  std::string filter_;
   AxisTaps taps_;
 };
 
@@ -141,15 +130,17 @@ int64_t AxisTaps::span() const {
   return most;
 }
 
-std::array<AxisTaps, 3> resample_taps(const Options& options, const Shape& input, const Shape& output) {
+std::array<AxisTaps, 3> resample_taps(const Resampling& resampling, const Shape& input, const Shape& output) {
   const AxisTaps identity{{0, 1}, {0}, {1}};
   std::array<AxisTaps, 3> axes{identity, identity, identity};
   const int dims = input.size() - 2;
   for (int dim = 0; dim < dims; ++dim) {
-    const int64_t from = input[dim + 1];
-    const int64_t to = output[dim + 1];
-    axes[3 - dims + dim] = options.flag("transposed") ? transposed(AxisBuilder(options, dim, to).build(from), to)
-                                                      : AxisBuilder(options, dim, from).build(to);
+    const int axis = 3 - dims + dim;
+    const int64_t from = (resampling.transposed ? output : input)[dim + 1];
+    const int64_t to = (resampling.transposed ? input : output)[dim + 1];
+    AxisBuilder builder(resampling, dim, from);
+    axes[axis] = resampling.box ? std::move(builder).build((*resampling.box)[axis]) : std::move(builder).build(to);
+    if (resampling.transposed) axes[axis] = transposed(axes[axis], from);
   }
   return axes;
 }

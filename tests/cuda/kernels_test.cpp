@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "framework/tensor/engine.h"
+#include "framework/cuda/gpu.h"
 #include "ops/check/op_table.h"
 #include "tests/cuda/support.h"
 
@@ -136,20 +136,21 @@ TEST(CudaKernels, RunACustomExpression) {
 }
 
 /// Copies bytes that lie in any layout, with a program made by hand.
-void copy_bytes(Backend& gpu, void* source, const Layout& layout, void* target) {
+void copy_bytes(Runtime& gpu, void* source, const Layout& layout, void* target) {
   Step step;
   step.program = {.count = layout.shape.product(), .loads = {{0, layout}}};
   const int value = step.program.formula.add(Instruction{Primitive::Load});
   step.program.stores = {{value, {1, Layout::dense({step.program.count}, DType::UInt8)}}};
   const auto launcher = gpu.prepare(step);
-  gpu.begin_plan({});
+  gpu.begin_plan();
   launcher->run({std::array{source, target}});
   gpu.synchronize();
 }
 
 TEST(CudaKernels, ReachBeyond32Bits) {
   constexpr int64_t kStride = (int64_t{1} << 30) + 5;
-  Backend& gpu = Engine::of(kGpu).backend();
+  require_device(kGpu);
+  cuda::Gpu gpu(0);
   // Only the pages that are touched exist.
   auto* vast = static_cast<std::byte*>(gpu.allocate(2 * kStride + 3));
   void* result = gpu.allocate(9);
@@ -166,7 +167,8 @@ TEST(CudaKernels, ReachBeyond32Bits) {
 TEST(CudaKernels, AreWatchedByTheSanitizer) {
   if (dlsym(RTLD_DEFAULT, "__asan_init") == nullptr) GTEST_SKIP() << "this compiler has no AddressSanitizer";
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  Backend& gpu = Engine::of(kGpu).backend();
+  require_device(kGpu);
+  cuda::Gpu gpu(0);
   EXPECT_DEATH(copy_bytes(gpu, gpu.allocate(10), Layout::dense({10}, DType::UInt8), gpu.allocate(9)),
                "heap-buffer-overflow");
 }

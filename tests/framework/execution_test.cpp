@@ -2,9 +2,9 @@
 
 #include <tapeline/random.h>
 
-#include <thread>
-
-#include "framework/planner/executor.h"
+#include "framework/planner/memory_planner.h"
+#include "framework/tensor/engine.h"
+#include "tests/framework/outside_device.h"
 #include "tests/framework/support.h"
 
 namespace tapeline {
@@ -95,20 +95,23 @@ TEST_F(Execution, WithoutEmulationBackwardSeesWhatForwardUsed) {
 }
 
 TEST_F(Execution, ReusesAPlanForOtherValuesAndNumbers) {
-  const auto step = [](double rate) { return sum(dropout(vector_of({rate, 1}), 0) * rate + rand({2}) * 0).item(); };
+  const auto step = [](double rate) {
+    const Device device = OutsideBackend::device();
+    return sum(vector_of({rate, 1}).to(device) * rate + rand({2}, DType::Float32, device) * 0).item();
+  };
   step(1);
-  const int64_t before = Executor::plans_made();
+  const int64_t before = OutsideBackend::compilations;
   const Values results{step(2), step(3), step(-1)};
-  EXPECT_TRUE(results == (Values{6, 12, 0}) && Executor::plans_made() == before);
+  EXPECT_TRUE(results == (Values{6, 12, 0}) && OutsideBackend::compilations == before);
 }
 
 TEST_F(Execution, KeepsOnlyTheLatestPlans) {
   const auto makes_plan = [](int64_t size) {
-    const int64_t before = Executor::plans_made();
-    sum(ones({7777 + size})).item();
-    return Executor::plans_made() > before;
+    const int64_t before = OutsideBackend::compilations;
+    sum(ones({7777 + size}, DType::Float32, OutsideBackend::device())).item();
+    return OutsideBackend::compilations > before;
   };
-  constexpr auto kMost = static_cast<int64_t>(Executor::kMaxCachedPlans);
+  constexpr auto kMost = static_cast<int64_t>(Engine::kMaxCachedPlans);
   evaluate();
   for (int64_t size = 0; size < kMost; ++size) makes_plan(size);
   expect_all({{"all fit", !makes_plan(0)},
@@ -169,23 +172,34 @@ TEST_F(Execution, TraceNamesTheFirstOpThatIsNotFinite) {
   expect_errors({{"only one Trace", [] { const Trace second(Trace::Mode::Profile); }}});
 }
 
-TEST_F(Execution, ThreadsMayRecordAtOnce) {
-  const auto work = [](double start) {
-    const Tensor x = full({5000}, start).set_requires_grad();
-    double total = 0;
-    for (int i = 0; i < 50; ++i) {
-      const Tensor loss = mean(square(cat({x, x}) + i));
-      loss.backward();
-      total += loss.item();
-    }
-    return Values{total, sum(x.grad()).item()};
+TEST_F(Execution, KernelsThatDifferOnlyInTheirAttributesShareNoPlan) {
+  const Tensor x = Tensor::from<float>({0, 3}, {1, 1, 2});
+  const auto resized = [&](bool aligned) {
+    return values(upsample(x, {.size = {4}, .mode = UpsampleMode::Linear, .align_corners = aligned}));
   };
-  std::vector<Values> found(3);
-  std::vector<std::thread> threads;
-  threads.reserve(found.size());
-  for (int i = 0; i < 3; ++i) threads.emplace_back([&, i] { found[i] = work(i); });
-  for (std::thread& thread : threads) thread.join();
-  EXPECT_EQ(found, (std::vector{work(0), work(1), work(2)}));
+  EXPECT_EQ(resized(false), (Values{0, 0.75, 2.25, 3}));
+  EXPECT_LT(distance(resized(true), {0, 1, 2, 3}), 1e-6);
+}
+
+TEST_F(Execution, ADryRunMeasuresAndChangesNothing) {
+  const Tensor weights = ones({1000});
+  Tensor kept;
+  const auto record = [&] {
+    weights.fill_(5);
+    kept = exp(relu(weights * 2)) + rand({});
+  };
+  manual_seed(1);
+  const Tensor pending = weights + 1;
+  const DryRun fused = dry_run(record);
+  expect_errors({{"dry run", [&] { values(kept); }}});
+  expect_all({{"pending work", values(pending)[0] == 2},
+              {"earlier tensors", values(weights)[0] == 1},
+              {"the random stream", current_random_stream().bits64() == RandomStream(1, "default").bits64()}});
+  set_fusion({.enabled = false});
+  const DryRun unfused = dry_run(record);
+  expect_all({{"results", fused.result_bytes == 4000},
+              {"the arena follows the plan", fused.arena_bytes < 4000 && unfused.arena_bytes >= 8000},
+              {"live results do not", fused.live_bytes == 8004 && unfused.live_bytes == 8004}});
 }
 
 }  // namespace

@@ -4,38 +4,38 @@
 
 #include <set>
 
-#include "framework/planner/backend.h"
+#include "framework/graph/backend.h"
 
 namespace tapeline {
 
-/// The device type "outside", which the library does not know. It hands its work to the CPU.
+/// The device type "outside", which the library does not know. It needs only the Backend seam, and hands its graphs to
+/// the CPU.
 class OutsideBackend : public Backend {
  public:
   static Device device() {
     if (!device_types().has("outside")) {
-      device_types().add("outside", {[] {
-                                       return DeviceStatus{"outside", 1};
-                                     },
-                                     [](int) { return std::make_unique<OutsideBackend>(); }});
+      const auto status = [] { return DeviceStatus{"outside", 1}; };
+      device_types().add("outside", {status, [](int) { return std::make_unique<OutsideBackend>(); }});
     }
     return {"outside"};
   }
 
-  /// The ops whose kernels it has prepared.
+  /// The ops whose kernels were in the graphs that it compiled, and the number of those graphs.
   static inline std::set<std::string> kernels;
+  static inline int64_t compilations = 0;
 
-  void* allocate(int64_t bytes) override { return cpu_->allocate(bytes); }
-  void release(void* memory) override { cpu_->release(memory); }
-  void upload(void* target, std::span<const std::byte> source) override { cpu_->upload(target, source); }
-  void download(std::span<std::byte> target, const void* source) override { cpu_->download(target, source); }
-  void fill(void* target, int64_t bytes, std::byte value) override { cpu_->fill(target, bytes, value); }
+  std::unique_ptr<DeviceMemory> upload(std::span<const std::byte> bytes) override { return cpu_->upload(bytes); }
+  void download(std::span<std::byte> bytes, const DeviceMemory& memory, int64_t byte_offset) override {
+    cpu_->download(bytes, memory, byte_offset);
+  }
   bool streams(const Op& op) const override { return cpu_->streams(op); }
-  void begin_plan(std::span<const double> parameters) override { cpu_->begin_plan(parameters); }
 
-  std::unique_ptr<Launcher> prepare(const Step& step) override {
-    if (step.op == nullptr) return cpu_->prepare(step);
-    kernels.insert(step.op->name());
-    return streams(*step.op) ? cpu_->prepare(step) : prepare_opaque_kernel(step, "outside", nullptr);
+  std::unique_ptr<Executable> compile(Graph graph, const FusionOptions& options) override {
+    ++compilations;
+    for (const Node& node : graph.nodes) {
+      if (node.op != nullptr) kernels.insert(node.op->name());
+    }
+    return cpu_->compile(std::move(graph), options);
   }
 
  private:

@@ -58,7 +58,7 @@ class RandomProgram {
   }
 
   /// Something that broadcasts to x.
-  Tensor partner(const Tensor& x) {
+  Tensor second_operand(const Tensor& x) {
     for (int attempt = 0; attempt < 4; ++attempt) {
       Tensor other = pick();
       if (other.numel() == x.numel() && other.shape() != x.shape()) return other.reshape(x.shape());
@@ -79,7 +79,7 @@ class RandomProgram {
   }
 
   Tensor pointwise(const Tensor& x) {
-    const Tensor y = partner(x);
+    const Tensor y = second_operand(x);
     // clang-format off
     switch (below(12)) {
       case 0: return x + y;
@@ -142,7 +142,7 @@ class RandomProgram {
       default: break;
     }
     // clang-format on
-    const Tensor other = partner(x).expand(x.shape());
+    const Tensor other = second_operand(x).expand(x.shape());
     const Tensor joined = cat({x, chance(8) ? (tanh(other) * 3000).to(DType::Int16) : other}, dim);
     return chance(2) ? joined : cast(joined);
   }
@@ -172,7 +172,7 @@ class RandomProgram {
     if (std::ranges::count(target.strides(), 0) > 0) return;
     const int dim = any_dim(target);
     if (chance(2)) target = target.slice(dim, below(target.size(dim)), target.size(dim), 1 + below(2));
-    Tensor source = partner(target);
+    Tensor source = second_operand(target);
     if (source.shares_storage(target)) source = source.clone();
     const int64_t kind = below(6);
     if (kind == 0) target.fill_(0.3);

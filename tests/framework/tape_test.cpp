@@ -2,7 +2,9 @@
 
 #include <thread>
 
+#include <set>
 #include "framework/tensor/tensor_state.h"
+
 #include "tests/framework/support.h"
 
 namespace tapeline {
@@ -95,6 +97,21 @@ TEST(Tape, ExplainsMisuse) {
                  {"detach it first", [&] { (x * 2).set_requires_grad(false); }},
                  {"int32 has no gradient", [&] { ones({1}, DType::Int32).set_requires_grad(); }},
                  {"set_grad: float32 [3]", [&] { x.set_grad(ones({3})); }}});
+}
+
+TEST(Tape, GradientsAddUpAlikeWhateverTheOrderOfTheCalls) {
+  const Tensor start = randn({1000});
+  const std::array<Tensor (*)(const Tensor&, const Tensor&), 4> functions{sin, tanh, exp, erf};
+  std::array<int, 4> order{0, 1, 2, 3};
+  std::set<Values> gradients;
+  do {
+    const Tensor x = start.clone().set_requires_grad(), inner = x * 1.1;
+    std::array<Tensor, 4> terms;
+    for (const int i : order) terms[i] = functions[i](inner, {}) * functions[3 - i](x, {});
+    sum(terms[0] + terms[1] + terms[2] + terms[3]).backward();
+    gradients.insert(values(x.grad()));
+  } while (std::ranges::next_permutation(order).found);
+  EXPECT_EQ(gradients.size(), 1);
 }
 
 }  // namespace

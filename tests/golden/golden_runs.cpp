@@ -13,7 +13,7 @@ namespace {
 using namespace tapeline;
 namespace fs = std::filesystem;
 
-constexpr int kGoldenNumericsVersion = 1;
+constexpr int kGoldenNumericsVersion = 2;
 
 struct GoldenRun {
   int dims;
@@ -23,18 +23,18 @@ struct GoldenRun {
 
 // Between them they reach both Winograd schedules, the direct kernel, every norm and every elementary function.
 const GoldenRun kRuns[] = {
-    {2, {"model.channels=[8,96]", "data.patch=[10,12]", "model.upsample=transposed"}, "033e23e42ebcdfe4"},
+    {2, {"model.channels=[8,96]", "data.patch=[10,12]", "model.upsample=transposed"}, "e65b3fc377b32932"},
     {2,
      {"precision.dtype=float16", "model.activation=silu", "model.norm=group", "model.upsample=cubic"},
-     "7b6bc2531f6d8091"},
+     "9c7ff33c3ef83721"},
     {2,
      {"precision.dtype=bfloat16", "model.activation=gelu", "model.attention_gates=true", "loss={focal: 1}"},
-     "2a6f68d9adbb9ba6"},
-    {3, {"model.norm=instance", "model.block=residual", "model.downsample=avg_pool"}, "49363b79510ab323"},
-    {3, {"precision.dtype=float16", "model.activation=tanh", "model.upsample=nearest"}, "a4d0af1a6fabde9c"},
+     "352e50a76402b24b"},
+    {3, {"model.norm=instance", "model.block=residual", "model.downsample=avg_pool"}, "1dfe8a74804e96db"},
+    {3, {"precision.dtype=float16", "model.activation=tanh", "model.upsample=nearest"}, "af11b37d145166fa"},
     {3,
      {"precision.dtype=bfloat16", "optimizer={type: sgd, lr: 0.1, momentum: 0.9}", "schedule.type=poly"},
-     "e136531287cb898e"},
+     "d2bd326d529b5c94"},
 };
 
 constexpr const char* kConfig = R"(

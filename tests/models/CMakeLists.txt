@@ -1,1 +1,2 @@
 tapeline_add_tests(models_tests .)
+target_compile_definitions(models_tests PRIVATE TAPELINE_MODELS_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}")

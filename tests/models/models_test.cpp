@@ -5,6 +5,8 @@
 #include <tapeline/random.h>
 #include <tapeline/unet.h>
 
+#include <set>
+
 #include "tests/framework/support.h"
 
 namespace tapeline {
@@ -67,6 +69,25 @@ TEST(Module, ChangesDTypeAndModeInPlace) {
               values(module.norm.running_var) == (Values{1, 1}));
 }
 
+TEST(Module, TheRegisteredHandleIsTheParameter) {
+  struct Tied : Module {
+    Tied() {
+      register_parameter("gain", gain);
+      register_parameter("again", gain);
+      register_parameter("derived", derived);
+      register_buffer("shift", shift);
+    }
+    Tensor gain = ones({1}), derived = leaf({2}) * 2, shift = ones({1});
+  } module;
+  module.to(DType::Float64);
+  Sgd sgd(module.parameters(), {.lr = 0.25});
+  sum(module.gain + module.derived).backward();
+  sgd.step();
+  expect_all({{"it trains, once", module.gain.item() == 0.75 && module.derived.item() == 3.75},
+              {"the buffer moves", module.shift.dtype() == DType::Float64},
+              {"both names are saved", module.state_dict().size() == 4}});
+}
+
 TEST(Layers, StartFromPyTorchsDistributions) {
   const auto is_uniform = [](const Tensor& x, double fan_in) {
     const double largest = amax(abs(x)).item() * std::sqrt(fan_in);
@@ -125,6 +146,8 @@ const std::vector<UNetOptions> kVariants{
      .attention_gates = true},
     {.dims = 3, .channels = {3, 4}, .upsample = "nearest", .block = "residual", .dropout = 0.2},
     {.channels = {5}, .deep_supervision = true}};
+
+using LargeUNet = EngineTest;
 
 class UNetVariant : public EngineTest, public testing::WithParamInterface<size_t> {
  protected:
@@ -187,6 +210,26 @@ TEST_P(UNetVariant, TrainsToTheSameBitsHoweverItRuns) {
     set_thread_count(3);
     set_poison_arena(true);
     EXPECT_EQ(trained(autocast), plain);
+  }
+}
+
+// Large enough that convolutions, reductions, formulas and the optimizer are each cut into several tasks.
+TEST_F(LargeUNet, TrainsToTheSameBitsOnAnyThreadCount) {
+  for (const Shape& shape : {Shape{3, 2, 120, 136}, Shape{2, 2, 20, 36, 40}}) {
+    std::set<std::string> fingerprints;
+    for (const int threads : {1, 2, 7}) {
+      set_thread_count(threads);
+      manual_seed(0);
+      UNet model({.dims = shape.size() - 2, .in_channels = 2, .channels = {16, 64}});
+      Adam optimizer(model.parameters());
+      const Tensor x = randn(shape);
+      cross_entropy(model(x), gt(x.select(1, 0), 0)).backward();
+      optimizer.step();
+      std::vector<Tensor> state = model.parameters();
+      for (const auto& entry : optimizer.state_dict()) state.push_back(entry.second);
+      fingerprints.insert(Fingerprint(state).read());
+    }
+    EXPECT_EQ(fingerprints.size(), 1) << to_string(shape);
   }
 }
 

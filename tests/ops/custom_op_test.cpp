@@ -2,6 +2,7 @@
 
 #include <tapeline/eigen.h>
 #include <tapeline/op_check.h>
+#include <tapeline/random.h>
 
 #include "tests/framework/outside_device.h"
 #include "tests/framework/support.h"
@@ -108,6 +109,94 @@ TEST_F(CustomOp, GradcheckTellsRightFromWrong) {
               {"only kinks", !gradcheck([](Inputs in) { return abs(in[0]); }, {leaf({0, 0, 0})}).empty()},
               {"nothing to check", !gradcheck(with_slope(3), {x.detach(), y.detach()}).empty()},
               {"the inputs stay as they were", !x.grad().defined()}});
+}
+
+TEST_F(CustomOp, OneGradientThatIsNotFiniteIsFoundAmongMany) {
+  for (const double wrong : Values{HUGE_VAL, NAN, 1e200}) {
+    const Op& op = register_op({
+        .name = "test_gradient_of_" + std::to_string(wrong),
+        .gradient =
+            [wrong](const GradientCall& call) {
+              const Tensor gradient = call.gradient * 2;
+              gradient.slice(0, 1234, 1235).fill_(wrong);
+              return std::vector{gradient};
+            },
+        .composition = [](Inputs x, const Options&) { return std::vector{x[0] * 2}; },
+    });
+    OpCase doubled = doubling_case(op);
+    doubled.samples = {{{.shape = {5000}}}};
+    doubled.dtypes = {DType::Float64};
+    EXPECT_TRUE(mentions(check_op(doubled), "the gradient of input 0")) << wrong;
+    EXPECT_FALSE(gradcheck(doubled.call, {randn({5000}).set_requires_grad()}).empty()) << wrong;
+  }
+}
+
+TEST_F(CustomOp, ACompositionReducesFusesAndMayBringItsGradient) {
+  OpDefinition definition{.name = "test_length", .cast_policy = CastPolicy::Float32};
+  definition.composition = [](Inputs x, const Options&) {
+    const Tensor length = sqrt(sum(square(x[0])));
+    return std::vector{length, x[0] / length};
+  };
+  const Op& taped = register_op(definition);
+  definition.name = "test_length_with_gradient";
+  definition.gradient = [](const GradientCall& call) { return std::vector{10 * call.gradient * call.outputs[1]}; };
+  for (const auto& [op, factor] : {std::pair(&taped, 1), std::pair(&register_op(definition), 10)}) {
+    const Tensor x = leaf({3, 4});
+    (*op)({x}).backward();
+    EXPECT_LT(distance(values(x.grad()), {0.6 * factor, 0.8 * factor}), 1e-6);
+    const AutocastScope autocast;
+    Trace trace(Trace::Mode::Profile);
+    const Tensor length = (*op)({ones({9}, DType::BFloat16)});
+    EXPECT_TRUE(length.dtype() == DType::Float32 && length.item() == 3 && trace.report().kernels.size() <= 2);
+  }
+}
+
+TEST_F(CustomOp, BuiltInOpsAreCalledByNameAsByFunction) {
+  const Tensor x = randn({1, 2, 6, 6}).set_requires_grad(), weight = randn({3, 2, 3, 3}).set_requires_grad();
+  const Tensor y = conv(x, weight, {}, {.stride = {2}}), pooled = max_pool(x, {2});
+  const Options stride{{"stride", Shape{2}}};
+  const std::vector<Tensor> gradients = find_op("conv_backward").call({y, x, weight}, stride);
+  y.backward(y);
+  expect_all(
+      {{"conv", values(find_op("conv")({x, weight}, stride)) == values(y)},
+       {"conv_backward", values(gradients[0]) == values(x.grad()) && values(gradients[1]) == values(weight.grad())},
+       {"max_pool", values(find_op("max_pool")({x})) == values(pooled)},
+       {"sum", values(find_op("sum")({x}, {{"dims", Shape{1}}})) == values(sum(x, {1}))}});
+  x.set_grad({});
+  pooled.backward(pooled);
+  EXPECT_EQ(values(find_op("max_pool_backward")({pooled, x})), values(x.grad()));
+}
+
+// Under a sanitizer this also shows a kernel whose inputs' shapes go unchecked.
+TEST_F(CustomOp, EveryOpGivesAResultOrAnErrorForAnyInputs) {
+  RandomStream random(0, "inputs");
+  const std::vector<Tensor> tensors{
+      zeros({}, DType::Int64), rand({2}),          rand({2, 2}),       rand({0, 2}),
+      rand({2, 2, 4}),         rand({2, 2, 4, 4}), rand({2, 2, 2, 2}), ones({2, 4, 4}, DType::Int16)};
+  const Options needed{{"size", Shape{3}}, {"amounts", Shape{1, 1}}};
+  for (const Op* op : registered_ops()) {
+    if (op->name().starts_with("test_")) continue;
+    const OpDefinition& definition = op->definition();
+    Options options;
+    for (const auto& [name, value] : needed.values()) {
+      if (definition.options.has(name)) options.set(name, value);
+    }
+    int results = 0;
+    for (int attempt = 0; attempt < (definition.expression ? 10 : 300); ++attempt) {
+      std::vector<Operand> inputs;
+      while (std::ssize(inputs) < std::abs(definition.arity)) {
+        const bool optional = std::ssize(inputs) >= std::abs(definition.arity) - definition.optional_inputs;
+        inputs.emplace_back(optional && random.below(2) == 0 ? Tensor() : tensors[random.below(std::ssize(tensors))]);
+      }
+      if (definition.options.has("training")) options.set("training", attempt % 2);
+      try {
+        values((*op)(inputs, options));
+        ++results;
+      } catch (const Error&) {
+      }
+    }
+    EXPECT_TRUE(results > 0 || op->name() == "conv_backward") << op->name();
+  }
 }
 
 TEST_F(CustomOp, ANondeterministicOpIsRefusedByName) {

@@ -1,6 +1,7 @@
 // What the op table's ordinary numbers cannot show: ties, values that are not finite, and fingerprints.
 
 #include <tapeline/losses.h>
+#include <tapeline/random.h>
 
 #include "tests/framework/support.h"
 
@@ -133,6 +134,55 @@ TEST(Fingerprint, SeesEveryBitButThoseOfANan) {
   const Fingerprint pending({a});
   a.fill_(0);
   EXPECT_TRUE(pending.read() == original && before.read() == original);
+}
+
+TEST(Fingerprint, CoversValuesAndShapesButNoLayout) {
+  const auto of = [](const Tensor& x) { return Fingerprint({x}).read(); };
+  for (const DType dtype : {DType::Float32, DType::Float16, DType::Float64, DType::Int16}) {
+    const Tensor x = (randn({3, 5, 71, 67}) * 50).to(dtype);
+    for (const Tensor& view : {x.permute({2, 0, 3, 1}), x.contiguous(MemoryFormat::ChannelsLast), x.slice(3, 1, 60, 3),
+                               x.select(1, 0).unsqueeze(1).expand({3, 4, 71, 67}).transpose(0, 2)}) {
+      EXPECT_EQ(of(view), of(view.contiguous()));
+    }
+    const Tensor square = x.slice(2, 0, 67).contiguous();
+    EXPECT_NE(of(square), of(square.transpose(2, 3)));
+    EXPECT_NE(of(x), of(x.flatten()));
+  }
+}
+
+TEST(Dropout, DrawsOneMaskForEveryLayout) {
+  const auto dropped = [](const Tensor& x) {
+    manual_seed(0);
+    return values(dropout(x, 0.5));
+  };
+  const Tensor x = ones({2, 3, 4, 5});
+  EXPECT_EQ(dropped(x), dropped(x.contiguous(MemoryFormat::ChannelsLast)));
+}
+
+TEST(Statistics, StayAccurateWithAnOutlierAnywhereOrALargeMean) {
+  manual_seed(0);
+  const Shape shape{2, 2, 300, 300};
+  std::vector<Tensor> inputs{randn(shape) + 3e4, randn(shape) * 1e-15, full(shape, 12345.678)};
+  for (const int64_t place : {0, 150, 299}) {
+    inputs.push_back(randn(shape) * 1e-3);
+    inputs.back().select(3, place).select(2, place).fill_(1234.5);
+  }
+  const std::vector<Tensor (*)(const Tensor&)> functions{
+      [](const Tensor& x) { return instance_norm(x, {}, {}, 1e-35); },
+      [](const Tensor& x) { return group_norm(x, 1, {}, {}, 1e-35); },
+      [](const Tensor& x) { return batch_norm_training(x, {}, {}, nullptr, 1e-35); },
+      [](const Tensor& x) {
+        return layer_norm(x, {300, 300}, {}, {}, 1e-35);
+      }};
+  for (const Tensor& x : inputs) {
+    const double variance = var(x.to(DType::Float64)).item();
+    EXPECT_NEAR(var(x).item(), variance, 1e-5 * variance);
+    for (const auto& norm : functions) {
+      EXPECT_NEAR(mean(square(norm(x).to(DType::Float64))).item(), variance > 0 ? 1 : 0, 1e-4) << &x - inputs.data();
+    }
+  }
+  const Tensor overflowing = vector_of({1, 2, 3, 4, 5, 6, 7, 3e19}).reshape({1, 1, 8});
+  EXPECT_TRUE(std::isnan(values(instance_norm(overflowing))[0]));
 }
 
 }  // namespace

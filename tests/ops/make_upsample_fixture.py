@@ -17,6 +17,7 @@ RESIZINGS: list[tuple[list[int], list[int] | list[float]]] = [
     ([5], [13]),
     ([11], [4]),
     ([7], [1.7]),
+    ([5], [1.1]),
     ([3, 5], [7, 8]),
     ([9, 7], [4, 3]),
     ([1, 4], [3, 1]),
@@ -42,6 +43,8 @@ def main() -> None:
         nearest = mode.startswith("nearest")
         if (nearest and (aligned or antialias)) or (len(shape) != 2 and (antialias or mode == "bicubic")):
             continue
+        if nearest and target == [1.1]:
+            continue  # There PyTorch's gradient is not that of its own result.
         by_factor = isinstance(target[0], float)
         x = pattern(shape, 7).requires_grad_()
         y = torch.nn.functional.interpolate(

@@ -200,5 +200,63 @@ TEST(Optim, RefusesWrongOptions) {
                              {"no schedule 'step'", [] { Schedule{"step"}.at(1); }}});
 }
 
+TEST(Optimizer, AParameterCountsOnlyItsOwnSteps) {
+  const std::vector<std::pair<std::string, Options>> cases{
+      {"adam", {{"lr", 0.1}}}, {"sgd", {{"lr", 0.1}, {"momentum", 0.9}, {"dampening", 0.5}}}};
+  for (const auto& [type, options] : cases) {
+    const Tensor always = leaf({1}), sometimes = leaf({1});
+    auto optimizer = optimizers().at(type)({always, sometimes}, options);
+    Scalar expected{1};
+    for (int step = 1, own = 0; step <= 30; ++step) {
+      optimizer->zero_grad();
+      always.set_grad(ones({1}));
+      if (step > 20 && step % 3 != 0) {
+        sometimes.set_grad(vector_of({std::sin(step)}));
+        expected.step(type, options, ++own, std::sin(step));
+      }
+      optimizer->step();
+      if (step != 24) continue;
+      const TensorFile saved{optimizer->state_dict()};
+      optimizer = optimizers().at(type)({always, sometimes}, options);
+      for (const auto& [name, tensor] : optimizer->state_dict()) tensor.copy_(saved.find(name));
+    }
+    EXPECT_NEAR(sometimes.item(), expected.value, 1e-5) << type;
+  }
+}
+
+struct TwoOptimizers : testing::Test {
+  void backward(const Tensor& loss) { scaler.scale(sum(loss)).backward(); }
+
+  Tensor p = leaf({0}), q = leaf({0});
+  Sgd first{{p}, {.lr = 1}}, second{{q}, {.lr = 1}};
+  GradScaler scaler{{.init_scale = 8, .growth_interval = 1}};
+};
+
+TEST_F(TwoOptimizers, ShareOneChangeOfScaleInEachRound) {
+  const auto round = [&](double for_p, double for_q) {
+    first.zero_grad();
+    second.zero_grad();
+    backward(p * for_p + q * for_q);
+    scaler.step(first);
+    scaler.step(second);
+    return Values{p.item(), q.item(), scaler.loss_scale().item()};
+  };
+  EXPECT_EQ(round(1, 1), (Values{-1, -1, 16}));
+  EXPECT_EQ(round(1, HUGE_VAL), (Values{-2, -1, 8}));
+  EXPECT_EQ(round(HUGE_VAL, 1), (Values{-2, -2, 4}));
+  EXPECT_EQ(round(HUGE_VAL, HUGE_VAL), (Values{-2, -2, 2}));
+}
+
+TEST_F(TwoOptimizers, AGradientMayGatherWhileTheScaleChanges) {
+  for (int step = 0; step < 3; ++step) {
+    first.zero_grad();
+    backward(p + q);
+    scaler.step(first);
+  }
+  backward(p * 1);
+  scaler.step(second);
+  EXPECT_EQ((Values{p.item(), q.item(), scaler.loss_scale().item()}), (Values{-3, -3, 64}));
+}
+
 }  // namespace
 }  // namespace tapeline

@@ -4,17 +4,6 @@
 
 namespace tapeline {
 
-EngineSettings::EngineSettings(const FusionOptions& fusion_options, bool require_determinism) {
-  evaluate();
-  set_fusion(fusion_options);
-  set_deterministic(require_determinism);
-}
-
-EngineSettings::~EngineSettings() {
-  set_fusion(outer_fusion_);
-  set_deterministic(outer_deterministic_);
-}
-
 AutocastOptions autocast_options(const PrecisionConfig& precision, const Device& device) {
   AutocastOptions options;
   if (precision.dtype == "float32") {

@@ -26,6 +26,7 @@ void copy_values(const NamedTensors& destination, const TensorFile& source) {
   const NoGradScope no_grad;
   for (const auto& [name, tensor] : destination) {
     const Tensor saved = source.find(name);
+    if (!saved.defined() && name == "optimizer.missed_steps") continue;  // Version 0.1.0 counted none.
     if (!saved.defined() || saved.shape() != tensor.shape() || saved.dtype() != tensor.dtype()) {
       fail<InputError>("the checkpoint has no {} tensor '{}' of shape {}", to_string(tensor.dtype()), name,
                        to_string(tensor.shape()));

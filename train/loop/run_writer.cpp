@@ -7,7 +7,7 @@
 
 #include "framework/base/check.h"
 #include "framework/base/files.h"
-#include "framework/planner/backend.h"
+#include "framework/planner/runtime.h"
 #include "train/loop/validation.h"
 
 namespace tapeline {

@@ -10,12 +10,13 @@
 
 #pragma GCC visibility push(default)
 
-/// Ops add nodes to a pending graph, which runs when a value is read. A result that no Tensor refers to by then is
-/// fused away or lives in a shared arena, so drop the tensors that you will not read. Settings are for the whole
-/// process.
+/// Ops add nodes to their thread's pending graph, which runs when a value is read. A result that no Tensor refers to by
+/// then is fused away or lives in a shared arena, so drop the tensors that you will not read. Settings are for the
+/// whole process.
 namespace tapeline {
 
-/// Runs all pending ops.
+/// Runs this thread's pending ops. If a kernel fails, the ops that do not depend on it still run, and its error is
+/// thrown.
 void evaluate();
 
 struct FusionOptions {
@@ -73,7 +74,7 @@ struct TraceReport {
   std::optional<OpReport> first_non_finite;
 };
 
-/// Watches the ops that are recorded during its lifetime. One trace can exist at a time.
+/// Watches the ops that its thread records during its lifetime. A thread can have one at a time.
 class Trace {
  public:
   enum class Mode {

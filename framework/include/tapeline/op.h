@@ -57,13 +57,14 @@ struct GradientCall {
   const std::vector<bool>& needed;
 };
 
-/// Everything about an op, built-in or custom. It has an `expression`, or a `shape_rule` and `kernels`.
+/// Everything about an op, built-in or custom. It has an `expression`, a `composition`, or a `shape_rule` and
+/// `kernels`.
 struct OpDefinition {
   std::string name;
   /// The number of inputs. -1 allows any.
   int arity = 1;
   CastPolicy cast_policy = CastPolicy::Fallthrough;
-  /// Whether equal inputs always give equal bits. An expression always does.
+  /// Whether equal inputs always give equal bits. An expression always does, and a composition if its parts do.
   bool deterministic = false;
   /// The options that it takes, with their defaults.
   Options options;
@@ -84,7 +85,17 @@ struct OpDefinition {
   std::map<std::string, std::function<void(const KernelCall&)>> kernels;
   /// One gradient for each input, made with ordinary ops. Those not needed may be undefined.
   std::function<std::vector<Tensor>(const GradientCall&)> gradient;
+
+  /// An op made of other ops, which checks its inputs and gives its results. Autocast applies to it as a whole. The
+  /// tape follows its parts, unless it has a `gradient`, which can use what it gives as further results.
+  std::function<std::vector<Tensor>(const std::vector<Tensor>& inputs, const Options&)> composition;
+  /// The number of trailing inputs that may be left out. They are then undefined.
+  int optional_inputs = 0;
+  /// The number of leading inputs that autocast touches. -1 means all.
+  int autocast_inputs = -1;
 };
+
+struct StreamKernels;
 
 /// A registered op.
 class Op {
@@ -100,9 +111,10 @@ class Op {
   std::vector<Tensor> call(const std::vector<Operand>& inputs, const Options& options = {}) const;
 
  private:
-  friend const Op& register_op(OpDefinition definition);
-  explicit Op(OpDefinition definition) : definition_(std::move(definition)) {}
+  friend struct StreamKernels;
+  Op() = default;
   OpDefinition definition_;
+  const StreamKernels* stream_kernels_ = nullptr;
 };
 
 /// A name that is taken is an error.

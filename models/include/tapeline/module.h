@@ -40,6 +40,7 @@ class Module {
   void to(DType dtype);
 
  protected:
+  /// `value` itself becomes the parameter: a leaf that requires a gradient. Registering it twice ties the two.
   Tensor register_parameter(std::string name, Tensor value);
   Tensor register_buffer(std::string name, Tensor value);
 

@@ -2,11 +2,15 @@
 
 #include <tapeline/op.h>
 
+#if __has_include(<Eigen/Core>)
 #include <Eigen/Core>
+#else
+#include <eigen3/Eigen/Core>
+#endif
 
 #pragma GCC visibility push(default)
 
-/// Eigen views of a CPU kernel's tensors. Only this header needs Eigen: link `Eigen3::Eigen` where you include it.
+/// Eigen views of a CPU kernel's tensors. If Eigen is not in the system's folders, link `Eigen3::Eigen`.
 /// Eigen's products and sums choose their order by cache size and instruction set, so an op that uses them gives the
 /// same bits only on the same kind of machine.
 namespace tapeline {

@@ -147,8 +147,8 @@ Tensor rand(const Shape& shape, DType dtype = DType::Float32, const Device& devi
 Tensor randn(const Shape& shape, DType dtype = DType::Float32, const Device& device = {});
 Tensor dropout(const Tensor& x, double probability, bool training = true);
 
-/// A hash of the tensors' bits, as 16 hex digits, in which all NaNs are equal. Making one only records its ops, so that
-/// it runs in the same plan as the ops before it.
+/// A hash of the tensors' shapes and bits, as 16 hex digits. Memory layout plays no part, and all NaNs are equal.
+/// Making one only records its ops, so that it runs in the same plan as the ops before it.
 class Fingerprint {
  public:
   explicit Fingerprint(const std::vector<Tensor>& tensors);
@@ -156,6 +156,7 @@ class Fingerprint {
 
  private:
   Tensor digests_;
+  std::string shapes_;
 };
 
 }  // namespace tapeline

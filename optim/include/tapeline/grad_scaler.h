@@ -30,7 +30,8 @@ class GradScaler {
   Tensor scale(const Tensor& loss) const;
 
   /// Unscales, clips, steps unless a gradient is not finite, updates the scale, and says whether it stepped.
-  /// Throws DivergenceError where skipping cannot help: see can_back_off.
+  /// Throws DivergenceError where skipping cannot help: see can_back_off. Several optimizers may share a scaler: the
+  /// scale then changes once in each round, which ends when one of them steps again.
   bool step(Optimizer& optimizer, std::optional<double> max_norm = {});
 
   /// The float32 scale, in the scaler's own storage.
@@ -47,6 +48,9 @@ class GradScaler {
   GradScalerOptions options_;
   Tensor scale_;
   Tensor clean_steps_;
+  mutable Tensor last_used_;
+  /// The optimizers that have stepped in this round.
+  std::vector<const Optimizer*> round_;
 };
 
 }  // namespace tapeline

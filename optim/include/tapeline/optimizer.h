@@ -49,8 +49,8 @@ class Optimizer {
   void set_lr(double lr) { lr_ = lr; }
   const std::vector<Tensor>& parameters() const { return parameters_; }
 
-  /// "steps", and "SLOT.INDEX" for each slot and parameter. They share the optimizer's storage: copy_ into them to
-  /// load.
+  /// "steps", "SLOT.INDEX" for each slot and parameter, and "missed_steps", which counts for each parameter the steps
+  /// at which it had no gradient. They share the optimizer's storage: copy_ into them to load.
   NamedTensors state_dict() const;
 
  protected:
@@ -59,6 +59,10 @@ class Optimizer {
 
   /// Called once before each round of updates. `number` counts the steps not skipped, from 1, as a float64 tensor.
   virtual void begin_step(const Tensor& /*number*/) {}
+  /// For `begin_step`: a vector of each parameter's own `number`, which leaves out the steps that it missed.
+  Tensor own_step_numbers(const Tensor& number) const;
+  /// For `update`: its parameter's entry in such a vector.
+  Tensor own_entry(const Tensor& per_parameter) const { return per_parameter.select(0, updating_); }
   /// Gives the parameter's new value, and replaces the entries of `slots` with theirs. It writes nothing in place.
   virtual Tensor update(const Tensor& parameter, const Tensor& gradient, std::vector<Tensor>& slots) = 0;
 
@@ -68,6 +72,8 @@ class Optimizer {
   std::vector<std::string> slot_names_;
   std::vector<std::vector<Tensor>> slots_;
   Tensor steps_;
+  Tensor missed_steps_;
+  int64_t updating_ = 0;
 };
 
 // PyTorch's options, defaults and formulas.

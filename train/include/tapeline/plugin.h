@@ -8,7 +8,7 @@
 namespace tapeline {
 
 /// Raised by every change to the public headers that a compiled plugin would not survive.
-inline constexpr int kPluginAbiVersion = 1;
+inline constexpr int kPluginAbiVersion = 2;
 
 /// What a plugin's entry point gives. Its layout never changes.
 struct PluginEntry {

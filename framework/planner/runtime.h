@@ -1,14 +1,9 @@
 #pragma once
 
-#include <tapeline/device.h>
-#include <tapeline/registry.h>
-
-#include <functional>
-#include <memory>
-#include <span>
-
+#include "framework/graph/backend.h"
 #include "framework/planner/plan.h"
 
+// The planner makes a back end of a device that has addresses and launches kernels one by one, as the CPU and CUDA do.
 namespace tapeline {
 
 /// What changes between the runs of a plan.
@@ -32,10 +27,10 @@ class Launcher {
   virtual void run(const Bindings& bindings) = 0;
 };
 
-/// One device. Its calls take effect in their order; only `download` and `synchronize` have to wait for them.
-class Backend {
+/// Its calls take effect in their order; only `download` and `synchronize` have to wait for them.
+class Runtime {
  public:
-  virtual ~Backend() = default;
+  virtual ~Runtime() = default;
 
   /// Aligned to 256 bytes. Throws SystemError where there is not enough.
   virtual void* allocate(int64_t bytes) = 0;
@@ -45,23 +40,14 @@ class Backend {
   virtual void fill(void* target, int64_t bytes, std::byte value) = 0;
   virtual void synchronize() {}
 
-  /// Whether the device has a kernel for the op that reads and writes through fused expressions.
+  /// As Backend::streams.
   virtual bool streams(const Op& op) const = 0;
   virtual std::unique_ptr<Launcher> prepare(const Step& step) = 0;
   /// Before the first launch of each run of a plan.
-  virtual void begin_plan(std::span<const double> /*parameters*/) {}
+  virtual void begin_plan() {}
 };
 
-struct DeviceType {
-  /// Does not throw.
-  std::function<DeviceStatus()> status;
-  std::function<std::unique_ptr<Backend>(int index)> open;
-};
-
-/// Back ends add themselves as the library loads.
-Registry<DeviceType>& device_types();
-
-/// Calls the kernel that the step's op brings for a device type, as custom ops do.
-std::unique_ptr<Launcher> prepare_opaque_kernel(const Step& step, const std::string& device_type, void* stream);
+/// Fuses each graph into steps, and runs them in one arena.
+std::unique_ptr<Backend> planned_backend(std::unique_ptr<Runtime> runtime);
 
 }  // namespace tapeline

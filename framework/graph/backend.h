@@ -1,0 +1,65 @@
+#pragma once
+
+#include <tapeline/device.h>
+#include <tapeline/execution.h>
+#include <tapeline/registry.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "framework/graph/graph.h"
+
+// All that a device has to offer: it compiles a graph, and runs that on buffers whose form only it knows.
+namespace tapeline {
+
+struct DeviceMemory {
+  virtual ~DeviceMemory() = default;
+};
+
+/// One run of a graph.
+struct Run {
+  const Graph& graph;
+  /// For each buffer, its memory. The run makes any that is missing, unless the buffer is temporary.
+  std::span<std::unique_ptr<DeviceMemory>* const> buffers;
+  std::span<const double> parameters;
+  /// For each node. A device that can go on past a failed node enters the error here. If it throws, all have failed.
+  Failures& failures;
+  /// Null unless a Trace watches. Its last kernels are this run's.
+  TraceReport* trace = nullptr;
+  Trace::Mode trace_mode = Trace::Mode::Profile;
+};
+
+/// Serves every graph of one structure.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  /// The kernels of a run, and the memory that it needs beside its buffers.
+  virtual TraceReport describe() const = 0;
+  virtual void run(const Run& run) = 0;
+};
+
+/// One device. Its calls come one at a time and take effect in their order; only `download` has to wait for them.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual std::unique_ptr<DeviceMemory> upload(std::span<const std::byte> bytes) = 0;
+  virtual void download(std::span<std::byte> bytes, const DeviceMemory& memory, int64_t byte_offset) = 0;
+  /// Whether the op has a kernel for this device that reads and writes through formulas.
+  virtual bool streams(const Op& op) const = 0;
+  virtual std::unique_ptr<Executable> compile(Graph graph, const FusionOptions& options) = 0;
+};
+
+struct DeviceType {
+  /// Does not throw.
+  std::function<DeviceStatus()> status;
+  std::function<std::unique_ptr<Backend>(int index)> open;
+};
+
+/// Back ends add themselves as the library loads.
+inline Registry<DeviceType>& device_types() {
+  static Registry<DeviceType> registry("device type");
+  return registry;
+}
+
+}  // namespace tapeline

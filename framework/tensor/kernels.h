@@ -1,0 +1,45 @@
+#pragma once
+
+#include <tapeline/op.h>
+
+#include <any>
+
+#include "framework/planner/runtime.h"
+
+// The two forms of an op's kernel, as devices meet them.
+namespace tapeline {
+
+namespace cpu {
+struct StreamCall;
+}
+namespace cuda {
+class Recipe;
+}
+
+/// Built-in kernels read and write through formulas, so neighbouring ops fuse into them. They are kept by device type,
+/// and each back end knows the type of its own.
+struct StreamKernels : std::map<std::string, std::any, std::less<>> {
+  using map::map;
+
+  /// Null if the op has none for the device type.
+  template <class Kernel>
+  static const Kernel* of(const Op& op, std::string_view device_type) {
+    if (op.stream_kernels_ == nullptr || !op.stream_kernels_->contains(device_type)) return nullptr;
+    return &std::any_cast<const Kernel&>(op.stream_kernels_->find(device_type)->second);
+  }
+
+  /// register_op for an op that has such kernels.
+  [[gnu::visibility("hidden")]] static const Op& register_op(OpDefinition definition, StreamKernels kernels);
+};
+
+/// The attributes of a node that runs one of OpDefinition::kernels, on bare memory.
+struct OpaqueCall {
+  const std::function<void(const KernelCall&)>* kernel;
+  Options options;
+
+  bool operator==(const OpaqueCall&) const = default;
+};
+
+std::unique_ptr<Launcher> prepare_opaque_kernel(const Step& step, void* stream);
+
+}  // namespace tapeline
