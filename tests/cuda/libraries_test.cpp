@@ -24,12 +24,11 @@ TEST_F(WithoutGpu, CommandsSayWhatIsMissingAndDoNotFallBack) {
 }
 
 ConvGeometry geometry_of(const Shape& input, const Shape& weight, const ConvOptions& options) {
-  return ConvGeometry::of({{"input_shape", input},
-                           {"weight_shape", weight},
-                           {"stride", options.stride},
-                           {"padding", options.padding},
-                           {"dilation", options.dilation},
-                           {"groups", options.groups}});
+  const Shape kernel(std::span(weight.begin(), weight.end() - 2));
+  const Window window = Window::over("conv", input, kernel, options.stride, options.padding, options.dilation);
+  Shape output = window.output_shape(input);
+  output.back() = weight.back();
+  return {input, weight, output, window, options.groups};
 }
 
 void expect_agreement(const ConvGeometry& geometry, DType dtype, bool channels_last) {
