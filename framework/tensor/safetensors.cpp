@@ -20,6 +20,7 @@ using Json = nlohmann::json;
 
 constexpr std::array<std::string_view, 9> kDTypeNames{"BOOL", "U8", "I16", "I32", "I64", "F16", "BF16", "F32", "F64"};
 constexpr const char* kMetadataKey = "__metadata__";
+constexpr std::string_view kChecksumStart = "xxh3:";
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 
@@ -31,25 +32,37 @@ std::string text_of(const Json& header) {
   }
 }
 
-/// Covers every name, dtype, shape, value and metadata entry.
-class Checksum {
+/// XXH3 of bytes that come in pieces.
+class Hash {
  public:
-  explicit Checksum(Json header) {
+  explicit Hash(uint64_t seed = 0) {
     if (!state_) throw std::bad_alloc();
-    header[kMetadataKey].erase(kChecksumKey);
-    const std::string text = text_of(header);
-    XXH3_64bits_reset_withSeed(state_.get(), XXH3_64bits(text.data(), text.size()));
+    XXH3_64bits_reset_withSeed(state_.get(), seed);
   }
 
-  Checksum& add(std::string_view data) {
+  Hash& add(std::string_view data) {
     XXH3_64bits_update(state_.get(), data.data(), data.size());
     return *this;
   }
-  std::string text() const { return fmt::format("{:016x}", XXH3_64bits_digest(state_.get())); }
+  uint64_t value() const { return XXH3_64bits_digest(state_.get()); }
 
  private:
   std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(), XXH3_freeState};
 };
+
+/// Covers every name, dtype, shape, value and metadata entry, but not the order of the tensors, which other writers
+/// change: each tensor's hash takes the place of its offsets in the header.
+std::string checksum_of(Json header, const std::map<std::string, uint64_t>& hashes) {
+  header[kMetadataKey].erase(kChecksumKey);
+  for (const auto& [name, hash] : hashes) header[name]["data_offsets"] = hash;
+  return fmt::format("{}{:016x}", kChecksumStart, Hash().add(text_of(header)).value());
+}
+
+/// That of version 0.1.0, over the header and the data as they lie in the file.
+std::string ordered_checksum_of(Json header, std::string_view data) {
+  header[kMetadataKey].erase(kChecksumKey);
+  return fmt::format("{:016x}", Hash(Hash().add(text_of(header)).value()).add(data).value());
+}
 
 /// Views of a few MiB each, since writing one copies it twice.
 std::vector<Tensor> pieces_of(const Tensor& tensor) {
@@ -95,6 +108,19 @@ Entry parse_entry(const std::string& name, const Json& description) {
   return entry;
 }
 
+bool matches(const std::string& checksum, const Json& header, std::string_view header_text,
+             const std::vector<Entry>& entries, std::string_view data) {
+  if (!checksum.starts_with(kChecksumStart)) {
+    // Another writer has lost the order that this checksum needs. Only tapeline starts an entry with its offsets.
+    const bool was_saved_again = !entries.empty() && header_text.find(R"({"data_offsets":[)") == std::string_view::npos;
+    return was_saved_again || checksum == ordered_checksum_of(header, data);
+  }
+  std::map<std::string, uint64_t> hashes;
+  for (const Entry& entry : entries)
+    hashes[entry.name] = Hash().add(data.substr(entry.begin, entry.end - entry.begin)).value();
+  return checksum == checksum_of(header, hashes);
+}
+
 TensorFile decode(std::string_view bytes) {
   uint64_t length = 0;
   if (bytes.size() >= kLengthBytes) std::memcpy(&length, bytes.data(), kLengthBytes);
@@ -111,7 +137,7 @@ TensorFile decode(std::string_view bytes) {
   std::vector<Entry> entries;
   for (const auto& item : header.items()) {
     if (item.key() == kMetadataKey) {
-      item.value().get_to(file.metadata);
+      if (!item.value().is_null()) item.value().get_to(file.metadata);
     } else {
       entries.push_back(parse_entry(item.key(), item.value()));
     }
@@ -123,8 +149,10 @@ TensorFile decode(std::string_view bytes) {
     position = entry.end;
   }
   if (position != data.size()) fail("it holds {} bytes of data, and its header describes {}", data.size(), position);
-  if (file.metadata.contains(kChecksumKey) && file.metadata[kChecksumKey] != Checksum(header).add(data).text()) {
-    fail("it is damaged: its checksum is wrong");
+  if (const auto stated = file.metadata.find(kChecksumKey);
+      stated != file.metadata.end() &&
+      !matches(stated->second, header, bytes.substr(kLengthBytes, length), entries, data)) {
+    fail("it is damaged: its checksum is wrong. If it was changed on purpose, drop {} from its metadata", kChecksumKey);
   }
   for (const Entry& entry : entries) {
     const auto values = std::as_bytes(std::span(data.substr(entry.begin, entry.end - entry.begin)));
@@ -152,9 +180,9 @@ void write_safetensors(std::ostream& stream, const TensorFile& file) {
                     {"shape", std::vector<int64_t>(tensor.shape().begin(), tensor.shape().end())},
                     {"data_offsets", {begin, data_bytes}}};
   }
-  Checksum checksum(header);
+  std::map<std::string, uint64_t> hashes;
   const auto write_header = [&] {
-    header[kMetadataKey][kChecksumKey] = checksum.text();
+    header[kMetadataKey][kChecksumKey] = checksum_of(header, hashes);
     std::string text = header.dump();
     const uint64_t length = (text.size() + 7) / 8 * 8;
     text.resize(length, ' ');
@@ -163,12 +191,14 @@ void write_safetensors(std::ostream& stream, const TensorFile& file) {
   // Checksums all have one length, so the final header fits where this one goes.
   write_header();
   for (const auto& entry : file.tensors) {
+    Hash hash;
     for (const Tensor& piece : pieces_of(entry.second.detach())) {
       std::string bytes(piece.numel() * size_of(piece.dtype()), 0);
       piece.read_bytes(std::as_writable_bytes(std::span(bytes)));
-      checksum.add(bytes);
+      hash.add(bytes);
       stream << bytes;
     }
+    hashes[entry.first] = hash.value();
   }
   write_header();
 }

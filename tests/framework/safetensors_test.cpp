@@ -45,6 +45,26 @@ TEST_F(Safetensors, ReadsAFileFromElsewhere) {
   EXPECT_TRUE(file.tensors[0].first == "a" && file.find("a").item() == 1 && values(file.find("b")) == (Values{0, 1}));
 }
 
+TEST_F(Safetensors, MetadataMayBeNull) {
+  const std::string header = R"({"__metadata__":null,"a":)" + entry("U8", "[1]", "[0,1]") + "}";
+  EXPECT_EQ(decode_safetensors(file_with(header, "\x07"), "file").find("a").item(), 7);
+}
+
+TEST_F(Safetensors, AnotherWriterMayReorderTheTensorsButNotChangeThem) {
+  const auto byte = [](double value) { return full({1}, value).to(DType::UInt8); };
+  const std::string own = encode_safetensors({{{"b", byte(2)}, {"a", byte(1)}}, {{"note", "x"}}});
+  const auto load_resaved = [](const std::string& checksum, const std::string& note, const std::string& data) {
+    const std::string metadata = R"({"tapeline.checksum":")" + checksum + R"(","note":")" + note + "\"}";
+    const std::string tensors = R"("a":)" + entry("U8", "[1]", "[0,1]") + R"(,"b":)" + entry("U8", "[1]", "[1,2]");
+    return decode_safetensors(file_with(R"({"__metadata__":)" + metadata + "," + tensors + "}", data), "file");
+  };
+  const std::string checksum = decode_safetensors(own, "own").metadata.at(kChecksumKey);
+  EXPECT_EQ(load_resaved(checksum, "x", "\x01\x02").find("b").item(), 2);
+  EXPECT_THAT([&] { load_resaved(checksum, "x", "\x02\x01"); }, Refuses("damaged"));
+  EXPECT_THAT([&] { load_resaved(checksum, "y", "\x01\x02"); }, Refuses("damaged"));
+  EXPECT_EQ(load_resaved("0123456789abcdef", "x", "\x01\x02").find("b").item(), 2);  // From version 0.1.0.
+}
+
 TEST_F(Safetensors, NeverLoadsDamagedContent) {
   const std::string good =
       encode_safetensors({{{"weight", vector_of({1, 2, 3})}, {"steps", ones({})}}, {{"step", "12"}}});

@@ -57,6 +57,14 @@ TEST_P(ReleasedRun, PredictsAsTheReleaseDid) {
   }
 }
 
+TEST_P(ReleasedRun, ItsChecksumsAreStillChecked) {
+  for (const char* name : {"run/model.safetensors", "run/checkpoint.safetensors"}) {
+    std::string bytes = read_file(root / name);
+    bytes[bytes.size() - 9] ^= 1;
+    EXPECT_THAT([&] { load_safetensors(put(name, bytes)); }, Refuses("checksum is wrong"));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Release, ReleasedRun, testing::Values("pictures", "volumes"));
 
 using ReleasedProgram = ScratchTest;
