@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "framework/base/check.h"
+#include "framework/tensor/tensor_state.h"
 
 namespace tapeline {
 namespace {
@@ -19,10 +20,24 @@ Tensor in_memory_order(const Tensor& tensor, const Tensor& model) {
   return tensor.permute(order);
 }
 
-void append(PassResult& total, const PassResult& next) {
-  total.loss = total.loss.defined() ? total.loss + next.loss : next.loss;
-  total.statistics.insert(total.statistics.end(), next.statistics.begin(), next.statistics.end());
-}
+/// The passes so far, in a size that does not grow with their number.
+class Total {
+ public:
+  void add(const PassResult& pass) {
+    result_.loss = result_.loss.defined() ? result_.loss + pass.loss : pass.loss;
+    for (const auto& [running, observed, momentum] : pass.statistics) {
+      const auto [place, is_new] = places_.try_emplace(&TensorState::of(running), result_.statistics.size());
+      if (is_new) result_.statistics.push_back({running, running, 1});
+      Tensor& moved = result_.statistics[place->second].observed;
+      moved = lerp(moved, observed, momentum);
+    }
+  }
+  const PassResult& result() const { return result_; }
+
+ private:
+  PassResult result_;
+  std::map<const TensorState*, size_t> places_;
+};
 
 std::vector<float> pack(const PassResult& result) {
   std::vector<Tensor> pieces = {result.loss.reshape({1})};
@@ -62,11 +77,11 @@ PassResult Accumulator::run(const std::function<PassResult()>& pass) {
 }
 
 PassResult Accumulator::run_alone(const std::function<PassResult()>& pass) {
-  PassResult total;
+  Total total;
   std::vector<bool> used(parameters_.size());
   for (int64_t micro_batch = 0; micro_batch < micro_batches_; ++micro_batch) {
     if (micro_batch > 0) evaluate();  // So that memory does not grow with their number.
-    append(total, pass());
+    total.add(pass());
     for (size_t index = 0; index < parameters_.size(); ++index) {
       const Tensor gradient = parameters_[index].grad();
       if (!gradient.defined()) continue;
@@ -78,7 +93,7 @@ PassResult Accumulator::run_alone(const std::function<PassResult()>& pass) {
   for (size_t index = 0; index < parameters_.size(); ++index) {
     if (used[index]) parameters_[index].set_grad(sums_[index]);
   }
-  return total;
+  return total.result();
 }
 
 std::span<std::byte> Accumulator::bytes_of(size_t parameter) {
@@ -115,7 +130,8 @@ void Accumulator::gather_gradients(const Tensor& own_shard, const std::vector<si
 PassResult Accumulator::run_shared(const std::function<PassResult()>& pass) {
   Transport& transport = group_->transport();
   const int64_t processes = group_->size();
-  PassResult total, own;
+  Total total;
+  PassResult own;
   std::vector<float> packed;
   std::vector<size_t> used;
   Tensor shard;
@@ -135,12 +151,12 @@ PassResult Accumulator::run_shared(const std::function<PassResult()>& pass) {
     const Tensor results = Tensor::from(all_packed, {processes, std::ssize(packed)}, own.loss.device());
     for (int64_t rank = 0; rank < active; ++rank) {
       shard = shard.defined() ? shard + shards.select(0, rank) : shards.select(0, rank);
-      append(total, unpack(results.select(0, rank), own));
+      total.add(unpack(results.select(0, rank), own));
     }
     evaluate();
   }
   gather_gradients(shard, used);
-  return total;
+  return total.result();
 }
 
 }  // namespace tapeline

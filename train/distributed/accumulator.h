@@ -21,7 +21,7 @@ class Accumulator {
   Accumulator(std::vector<Tensor> parameters, int64_t micro_batches, const ProcessGroup& group);
 
   /// Calls `pass` for each of this process's micro-batches. Leaves the summed gradients on the parameters, and gives
-  /// the summed loss and every micro-batch's statistics in order.
+  /// the summed loss, and updates that move the running statistics as all micro-batches in their order do.
   PassResult run(const std::function<PassResult()>& pass);
 
  private:
