@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include <cerrno>
 #include <cstdio>
@@ -54,8 +55,11 @@ void fail_to_write(const fs::path& file, int error_number) {
 }
 
 void replace_file_with(const fs::path& file, const std::function<void(const fs::path&)>& write) {
-  // A fixed name, so that what a killed process left behind is reused.
-  const fs::path temporary = file.parent_path() / ("." + file.filename().string() + ".part");
+  // A fixed name, so that what a killed process left behind is reused; and a short one, whatever the file's length.
+  const std::string name = file.filename().string();
+  const fs::path temporary =
+      file.parent_path() / fmt::format(".tapeline-{:016x}.part", XXH3_64bits(name.data(), name.size()));
+  ::unlink(temporary.c_str());
   try {
     write(temporary);
     if (const int error = sync_path(temporary)) fail_to_write(file, error);
@@ -83,6 +87,11 @@ void replace_file_by_stream(const fs::path& file, const std::function<void(std::
 
 void replace_file(const fs::path& file, std::string_view bytes) {
   replace_file_by_stream(file, [&](std::ostream& stream) { stream << bytes; });
+}
+
+bool is_taken(const fs::path& path) {
+  std::error_code unknown;
+  return fs::exists(fs::symlink_status(path, unknown));
 }
 
 void create_folder(const fs::path& folder) {

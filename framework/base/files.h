@@ -24,6 +24,9 @@ void replace_file_by_stream(const std::filesystem::path& file, const std::functi
 void replace_file_with(const std::filesystem::path& file,
                        const std::function<void(const std::filesystem::path& temporary)>& write);
 
+/// Whether anything has that name, even a link that leads nowhere.
+bool is_taken(const std::filesystem::path& path);
+
 /// Makes the folder and its parents. Throws InputError for a path that cannot be one, SystemError for a failing disk.
 void create_folder(const std::filesystem::path& folder);
 

@@ -1,11 +1,9 @@
 #include "framework/cpu/threads.h"
 
-#include <sched.h>
 #include <tapeline/execution.h>
 
 #include <chrono>
 #include <condition_variable>
-#include <fstream>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -13,6 +11,7 @@
 #include "framework/base/check.h"
 #include "framework/base/float_scope.h"
 #include "framework/base/layout.h"
+#include "framework/base/limits.h"
 
 namespace tapeline {
 namespace {
@@ -21,16 +20,10 @@ constexpr int kMaxThreads = 1024;
 /// Long enough to bridge the gap between two kernels, and short enough to leave the core to the loader between steps.
 constexpr std::chrono::microseconds kSpinTime{150};
 
-int usable_cores() {
-  cpu_set_t allowed;
-  int64_t cores =
-      sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : std::thread::hardware_concurrency();
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0)
-    cores = std::min(cores, divide_up(quota, period));
-  return static_cast<int>(std::clamp<int64_t>(cores, 1, kMaxThreads));
-}
+int default_threads() { return std::min(default_thread_count(), kMaxThreads); }
+
+/// Whether the program has set the number.
+std::atomic<bool> is_count_chosen = false;
 
 /// The caller waits for tasks, never for threads: a worker that is not scheduled in time takes none, and delays nobody.
 class ThreadPool {
@@ -107,7 +100,7 @@ class ThreadPool {
     call_.notify_all();
   }
 
-  std::atomic<int> size_ = usable_cores();
+  std::atomic<int> size_ = default_threads();
   std::vector<std::thread> workers_;
   std::atomic<bool> busy_ = false;
   std::atomic<bool> stopping_ = false;
@@ -129,10 +122,15 @@ int thread_count() { return ThreadPool::instance().size(); }
 void set_thread_count(int count) {
   if (count < 0 || count > kMaxThreads)
     fail<InputError>("the thread count must be from 1 to {}, not {}", kMaxThreads, count);
-  ThreadPool::instance().resize(count == 0 ? usable_cores() : count);
+  is_count_chosen = count != 0;
+  ThreadPool::instance().resize(count == 0 ? default_threads() : count);
 }
 
 namespace cpu {
+
+void suggest_thread_count(int count) {
+  if (!is_count_chosen) ThreadPool::instance().resize(std::min(count, kMaxThreads));
+}
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   if (count > 1 && thread_count() > 1 && ThreadPool::instance().try_run(count, task)) return;

@@ -5,6 +5,9 @@
 
 namespace tapeline::cpu {
 
+/// Sets the number of threads, unless `set_thread_count` has.
+void suggest_thread_count(int count);
+
 /// Calls `task` with each index below `count`, on any threads and in any order, and rethrows the first exception.
 /// Inside a task, or while another thread is in here, it is a plain loop.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task);

@@ -14,6 +14,14 @@ TEST_F(Files, ReadGivesWhatWasWrittenUpToALimit) {
   EXPECT_EQ(read_file(put("f", "")), "");
 }
 
+TEST_F(Files, TheLongestNameCanBeReplacedAndNoNeighbourIsTouched) {
+  const std::string longest(255, 'n');
+  EXPECT_EQ(read_file(put(longest, "a")), "a");
+  put(".f.part", "mine");
+  put("f", "new");
+  EXPECT_EQ(read_file(at(".f.part")), "mine");
+}
+
 TEST_F(Files, AFullDiskLeavesTheOldFileAndNothingElse) {
   put("f", "old");
   const auto write_half = [&](const std::filesystem::path& temporary) {

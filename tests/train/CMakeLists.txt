@@ -11,8 +11,11 @@ foreach(variant good other_abi no_entry_point)
   add_dependencies(train_tests test_plugin_${variant})
 endforeach()
 
-add_dependencies(train_tests tapeline_command)
+add_library(no_locks MODULE plugins/no_locks.cpp)
+
+add_dependencies(train_tests tapeline_command no_locks)
 target_compile_definitions(train_tests PRIVATE
   TAPELINE_COMMAND="$<TARGET_FILE:tapeline_command>"
+  NO_LOCKS="$<TARGET_FILE:no_locks>"
   TAPELINE_CONFIGS="${PROJECT_SOURCE_DIR}/configs"
   TAPELINE_MPIRUN="$<$<AND:$<TARGET_EXISTS:tapeline_mpi>,$<BOOL:${MPIEXEC_EXECUTABLE}>>:${MPIEXEC_EXECUTABLE}>")

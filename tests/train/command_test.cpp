@@ -197,8 +197,10 @@ class Processes : public Commands {
     const Strings sharing_cores = {"--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"};
     const Strings ranks = {"-np", std::to_string(processes), "sh", "-c",
                            R"(echo $$ > pid.$OMPI_COMM_WORLD_RANK && exec "$0" "$@")"};
-    return command(kTrain + arguments + Strings{"--out", "run", "--resume", "--threads", "1"},
-                   Strings{TAPELINE_MPIRUN, "--allow-run-as-root"} + on_this_host + sharing_cores + ranks, meanwhile);
+    return command(kTrain + arguments + Strings{"--out", "run", "--resume"},
+                   Strings{"env", "-u", "OMP_NUM_THREADS", TAPELINE_MPIRUN, "--allow-run-as-root"} + on_this_host +
+                       sharing_cores + ranks,
+                   meanwhile);
   }
 };
 
@@ -210,6 +212,17 @@ TEST_F(Processes, AnyNumberGivesTheSameBits) {
   EXPECT_EQ(surplus.status, 0);
   EXPECT_THAT(surplus.err, HasSubstr("micro_batch_size"));
   EXPECT_EQ(read_file(root / "run/metrics.jsonl"), read_file(alone / "metrics.jsonl"));
+}
+
+TEST_F(Processes, DivideTheCoresThatTheyMayUseUnlessToldOtherwise) {
+  const auto threads = [&](const Strings& arguments) {
+    EXPECT_EQ(launch(2, Strings{"train.micro_batch_size=2"} + arguments).status, 0);
+    return nlohmann::json::parse(read_file(root / "run/run.json")).at("machine").at("threads").get<int>();
+  };
+  const int cores =
+      nlohmann::json::parse(command({"info", "--json"}, {"env", "-u", "OMP_NUM_THREADS"}).out).at("threads");
+  EXPECT_EQ(threads({"--stop-after", "1"}), std::max(1, cores / 2));
+  EXPECT_EQ(threads({"--threads", "3"}), 3);
 }
 
 TEST_F(Processes, StopEarlyTogether) {

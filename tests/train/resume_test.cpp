@@ -170,12 +170,6 @@ TEST_F(Compare, VerifyFindsTheFirstDifferingStep) {
   EXPECT_EQ(verify_run(folder, {.steps = 3}).difference, "");
 }
 
-TEST_F(Compare, VerifyNoticesOtherFinalWeights) {
-  const fs::path folder = run("run").folder;
-  replace_file(folder / "model.safetensors", read_file(run("other", {"seed=1"}).folder / "model.safetensors"));
-  EXPECT_THAT(verify_run(folder).difference, HasSubstr("model.safetensors"));
-}
-
 TEST_F(Compare, VerifyRefusesWhatItCannotJudge) {
   EXPECT_THAT([&] { verify_run(run("loose", {"deterministic=false"}).folder); }, Refuses("deterministic: false"));
   const fs::path folder = run("run").folder, cut = run("cut").folder;

@@ -102,25 +102,74 @@ TEST_F(Training, MemoryDoesNotGrowWithMicroBatches) {
 }
 
 TEST_F(Training, ModelFilesHoldTheMovingAverage) {
-  const auto after_one_step = [&](const std::string& name, const Strings& overrides) {
-    const Strings common = {"train.steps=1", "model.norm=none"};
-    return weights_of(run(name, common + overrides).folder / "model.safetensors");
+  const auto after = [&](int steps, const std::string& setting) {
+    const std::string count = "train.steps=" + std::to_string(steps);
+    return weights_of(run(count + setting, {count, setting, "model.norm=none"}).folder / "model.safetensors");
   };
-  const std::vector<float> start = after_one_step("start", {"optimizer.lr=0"}), moved = after_one_step("moved", {});
-  const std::vector<float> averaged = after_one_step("averaged", {"train.ema_decay=0.75"});
-  ASSERT_NE(start, moved);
-  for (size_t i = 0; i < start.size(); ++i) EXPECT_NEAR(averaged[i], 0.75 * start[i] + 0.25 * moved[i], 1e-6);
+  std::vector<float> expected = after(1, "optimizer.lr=0");
+  int step = 0;
+  for (const double decay : {1.0 / 10, 2.0 / 11, 0.2}) {
+    const std::vector<float> moved = after(++step, "seed=0");
+    for (size_t i = 0; i < moved.size(); ++i)
+      expected[i] = static_cast<float>(decay * expected[i] + (1 - decay) * moved[i]);
+  }
+  EXPECT_THAT(after(3, "train.ema_decay=0.2"), testing::Pointwise(testing::FloatNear(1e-6), expected));
 }
 
 TEST_F(Training, PatienceStopsAndKeepsTheBestWeights) {
-  const Strings frozen = {"optimizer.lr=0", "model.norm=none", "train.steps=50", "train.validate_every=2",
-                          "train.patience=3"};
-  const TrainResult result = run("run", frozen);
+  // Validation wants the opposite of what training teaches, so its score falls as the weights move on.
+  auto [image, mask] = make_ball({24, 28}, 50);
+  for (float& value : mask.values) value = 255 - value;
+  write_image(at("val/images/a.png"), image);
+  write_image(at("val/masks/a.png"), mask);
+  const Strings settings = {"data.val.images=" + (root / "val/images").string(),
+                            "data.val.targets=" + (root / "val/masks").string(),
+                            "data.classes=[0, 255]",
+                            "seed=1",
+                            "train.steps=50",
+                            "train.validate_every=1",
+                            "train.patience=3"};
+  const TrainResult result = run("run", settings);
+  const int64_t best = result.best.value().step;
   EXPECT_EQ(result.status, RunStatus::Finished);
-  EXPECT_EQ(result.step, 8);
-  EXPECT_EQ(result.best.value().step, 2);
-  EXPECT_TRUE(fs::exists(result.folder / "best.safetensors"));
-  EXPECT_EQ(resume("run", frozen).step, 8);
+  EXPECT_LT(best, result.step);
+  ValidationRecord first_best;
+  MetricsReader log(result.folder / "metrics.jsonl");
+  while (const auto entry = log.next()) {
+    const auto* validation = std::get_if<ValidationRecord>(&*entry);
+    if (validation != nullptr && validation->score > first_best.score) first_best = *validation;
+  }
+  EXPECT_EQ(result.step, first_best.step + 3);
+  EXPECT_EQ(result.best.value().score, first_best.score);
+  const std::vector<float> kept = weights_of(result.folder / "best.safetensors");
+  EXPECT_EQ(kept, weights_of(run("until", settings, {.stop_after = best}).folder / "model.safetensors"));
+  EXPECT_NE(kept, weights_of(result.folder / "model.safetensors"));
+  EXPECT_EQ(RunFolder(result.folder).preferred_model(), result.folder / "best.safetensors");
+  EXPECT_EQ(resume("run", settings).step, result.step);
+  EXPECT_EQ(resume("run", settings + Strings{"train.patience=4"}).step, result.step + 1);
+}
+
+TEST_F(Training, InitFromGivesTheStartingWeightsAndTheirAverage) {
+  const fs::path start = run("start", {"model.norm=none", "train.steps=20"}).folder / "model.safetensors";
+  const Strings still = {"model.norm=none", "optimizer.lr=0", "seed=7", "model.init_from=" + start.string()};
+  EXPECT_EQ(weights_of(run("plain", still).folder / "model.safetensors"), weights_of(start));
+  const Strings averaged = still + Strings{"train.ema_decay=0.9"};
+  EXPECT_EQ(weights_of(run("averaged", averaged, {.stop_after = 1}).folder / "model.safetensors"), weights_of(start));
+  EXPECT_EQ(verify_run(root / "plain").difference, "");
+
+  replace_file(start, read_file(run("other", {"model.norm=none"}).folder / "model.safetensors"));
+  EXPECT_THAT([&] { verify_run(root / "plain"); }, Refuses("digest of model.init_from"));
+  fs::remove(start);
+  EXPECT_EQ(resume("averaged", averaged).step, 6);
+}
+
+TEST_F(Training, MicroBatchesMoveTheRunningStatisticsInTurn) {
+  const auto statistics = [&](const std::string& steps, const std::string& batch) {
+    const Strings settings = {"optimizer.lr=0", "train.micro_batch_size=2", "train.steps=" + steps,
+                              "train.batch_size=" + batch};
+    return weights_of(run(steps, settings).folder / "model.safetensors");
+  };
+  EXPECT_EQ(statistics("1", "8"), statistics("4", "2"));
 }
 
 TEST_F(Training, EvalOfTheRunFolderRepeatsTheBestValidation) {

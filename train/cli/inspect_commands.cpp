@@ -71,6 +71,7 @@ Json as_json(const Job& job, const TracedStep& step) {
           {"warnings", summary.warnings},
           {"train_images", job.dataset().files(Split::Train).size()},
           {"val_images", job.dataset().files(Split::Val).size()},
+          {"val_cases", job.val_cases()},
           {"sizes", {{"smallest", summary.smallest}, {"median", summary.median}, {"largest", summary.largest}}},
           {"in_channels", spec.in_channels},
           {"out_channels", spec.out_channels()},

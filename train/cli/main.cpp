@@ -1,6 +1,8 @@
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <tapeline/execution.h>
 #include <tapeline/grad_scaler.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <charconv>
@@ -10,6 +12,7 @@
 #include "framework/base/check.h"
 #include "train/cli/command.h"
 #include "train/distributed/process_group.h"
+#include "train/loop/stop_signals.h"
 
 namespace tapeline::cli {
 namespace {
@@ -43,10 +46,14 @@ int64_t parse_count(const std::string& name, const std::string& text) {
   throw CLI::ValidationError(name, fmt::format("'{}' is not a whole number from 1 to {}", text, INT32_MAX));
 }
 
-/// Processes that the launcher did not bind to cores would otherwise each take all of the host's.
-void share_cores(const Launch& launch) {
-  const int share = static_cast<int>(std::thread::hardware_concurrency()) / std::max(1, launch.local_size);
-  if (launch.local_size > 1) set_thread_count(std::clamp(share, 1, thread_count()));
+void prepare_process() {
+  // A closed standard stream's number would go to the next file that is opened, and its text with it.
+  for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
+    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
+  }
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails a write, as a full disk does.
+  if (::getpid() != 1) return;
+  for (const int signal : kStopSignals) std::signal(signal, end_by_signal);
 }
 
 int report_failure(const char* message, int status) {
@@ -65,7 +72,6 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   app.footer("Exit status: 0 done, 1 a difference or a system failure, 2 wrong input, 3 diverged, 128+N signal N.");
   for (const Entry& entry : kCommands) app.add_subcommand(entry.name, entry.summary);
-  share_cores(Launch::from_environment());
   Words words(std::make_reverse_iterator(argv + argc), std::make_reverse_iterator(argv + 1));
   const auto* command = std::ranges::find(kCommands, words.empty() ? "" : words.back(), &Entry::name);
   try {
@@ -108,7 +114,7 @@ void Arguments::flag(const std::string& name, bool& value, const char* help) { a
 
 void Arguments::parse() {
   std::optional<int64_t> threads;
-  add("--threads", "N", threads, "Default: the cores that this process may use");
+  add("--threads", "N", threads, "Default: OMP_NUM_THREADS, or the cores that this process may use");
   flag("--json", json, "Print the result as JSON");
   app->get_parent()->parse(reversed_words);
   if (threads > kMostThreads) fail<InputError>("--threads must be at most {}", kMostThreads);
@@ -119,7 +125,7 @@ void Arguments::parse() {
 
 extern "C" [[gnu::visibility("default")]] int tapeline_main(int argc, char** argv) {
   using namespace tapeline;
-  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails a write, as a full disk does.
+  cli::prepare_process();
   try {
     return cli::run(argc, argv);
   } catch (const InputError& error) {

@@ -5,6 +5,7 @@
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/data/sample_data.h"
+#include "train/loop/stop_signals.h"
 #include "train/run/folder.h"
 #include "train/tasks/task.h"
 
@@ -97,7 +98,7 @@ int train_command(Arguments& arguments) {
   const TrainResult result = train(load_config(config, overrides), options, Console().monitor());
   if (result.rank > 0) {
     // It may have had no work, and now waits for rank 0. Its death would end the job before that has saved.
-    for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_IGN);
+    for (const int signal : kStopSignals) std::signal(signal, SIG_IGN);
   } else if (arguments.json) {
     Json json = static_cast<const RunProgress&>(result);
     json["folder"] = result.folder;

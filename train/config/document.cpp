@@ -45,8 +45,10 @@ class Builder : public YAML::EventHandler {
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& text) override {
     YamlNode node = make(YamlNode::Scalar, mark);
-    node.text = text;
-    node.quoted = tag == "!";
+    const bool is_binary = tag == "tag:yaml.org,2002:binary";
+    const std::vector<unsigned char> bytes = YAML::DecodeBase64(is_binary ? text : "");
+    node.text = is_binary ? std::string(bytes.begin(), bytes.end()) : text;
+    node.quoted = is_binary || tag == "!";
     add(std::move(node), anchor);
   }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
@@ -163,10 +165,21 @@ class Builder : public YAML::EventHandler {
   size_t copied_bytes_ = 0;
 };
 
+/// YAML is Unicode, but a path may hold any bytes.
+bool survives_quoting(const std::string& text) {
+  YAML::Emitter out;
+  out << YAML::DoubleQuoted << text;
+  return out.size() > kMaxFileBytes || Builder("", "", false).build(out.c_str()).text == text;
+}
+
 void emit(YAML::Emitter& out, const YamlNode& node) {
   if (node.kind == YamlNode::Null) {
     out << YAML::Null;
   } else if (node.kind == YamlNode::Scalar) {
+    if (node.quoted && !survives_quoting(node.text)) {
+      out << YAML::Binary(reinterpret_cast<const unsigned char*>(node.text.data()), node.text.size());
+      return;
+    }
     if (node.quoted) out << YAML::DoubleQuoted;
     out << node.text;
   } else {

@@ -127,13 +127,13 @@ fs::path write_sample_data(const fs::path& folder) {
   files.emplace_back(folder / "config.yaml", kConfig);
   std::error_code unknown;
   for (const auto& [file, bytes] : files) {
-    if (fs::exists(file, unknown) && read_file(file) != bytes) {
+    if (is_taken(file) && !(fs::is_regular_file(file, unknown) && read_file(file) == bytes)) {
       fail<InputError>("{}: exists and holds something else; choose a new folder", file.string());
     }
   }
   for (const auto& [file, bytes] : files) {
     create_folder(file.parent_path());
-    if (!fs::exists(file, unknown)) replace_file(file, bytes);
+    if (!is_taken(file)) replace_file(file, bytes);
   }
   return files.back().first;
 }

@@ -41,6 +41,12 @@ class MpiTransport : public Transport {
     return rank_ < count ? std::make_unique<MpiTransport>(part) : nullptr;
   }
 
+  std::unique_ptr<Transport> on_this_host() override {
+    MPI_Comm part = MPI_COMM_NULL;
+    check(MPI_Comm_split_type(communicator_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &part));
+    return std::make_unique<MpiTransport>(part);
+  }
+
   void broadcast(std::span<std::byte> bytes) override {
     check(MPI_Bcast(bytes.data(), to_count(bytes.size()), MPI_BYTE, 0, communicator_));
   }

@@ -1,6 +1,7 @@
 #include "train/distributed/process_group.h"
 
 #include <dlfcn.h>
+#include <sched.h>
 #include <tapeline/autograd.h>
 #include <tapeline/execution.h>
 
@@ -9,6 +10,8 @@
 #include <cstring>
 
 #include "framework/base/check.h"
+#include "framework/base/limits.h"
+#include "framework/cpu/threads.h"
 
 namespace tapeline {
 namespace {
@@ -35,13 +38,30 @@ Transport* start_mpi() {
   return reinterpret_cast<StartMpi>(entry_point)(&has_failed);
 }
 
+/// Each core counts in equal parts for the processes that may run on it, however the launcher has bound them.
+double own_share_of_cores(Transport& host) {
+  cpu_set_t own;
+  if (sched_getaffinity(0, sizeof own, &own) != 0) std::memset(&own, 0xff, sizeof own);
+  std::vector<cpu_set_t> all(host.size());
+  host.all_gather(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)));
+  double share = 1e-6;  // So that thirds add up to a whole.
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    const auto may_use = [core](const cpu_set_t& set) { return CPU_ISSET(core, &set); };
+    if (may_use(own)) share += 1.0 / static_cast<double>(std::ranges::count_if(all, may_use));
+  }
+  return share;
+}
+
 }  // namespace
 
+// Open MPI's names come first, since its mpirun starts its daemons through srun. PMI is MPICH's, and srun's pmi2.
 Launch Launch::from_environment() {
-  // Open MPI's names, then those of MPICH's launcher.
-  return {first_set({"OMPI_COMM_WORLD_RANK", "PMI_RANK"}, 0), first_set({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}, 1),
-          first_set({"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"}, 0),
-          first_set({"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"}, 1)};
+  const int rank = first_set({"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"}, -1);
+  const int slurm_tasks = first_set({"SLURM_STEP_NUM_TASKS"}, 0);
+  const bool has_pmix = std::getenv("PMIX_RANK") != nullptr;
+  return {std::max(rank, 0), first_set({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}, has_pmix ? slurm_tasks : 1),
+          first_set({"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}, 0),
+          rank < 0 ? std::max(slurm_tasks, 1) : 1};
 }
 
 std::filesystem::path mpi_module_path() {
@@ -52,17 +72,22 @@ std::filesystem::path mpi_module_path() {
 
 ProcessGroup::ProcessGroup(int64_t limit) {
   const int launched = Launch::from_environment().size;
-  if (launched <= 1) return;
+  if (launched == 1) return;
   static Transport* const world = start_mpi();
-  if (world->size() != launched) {
+  if (launched > 1 && world->size() != launched) {
     fail<InputError>(
         "the launcher started {} processes, but MPI sees {}: use the mpirun of the MPI that tapeline was "
-        "built with",
+        "built with, or an srun --mpi=... that it supports",
         launched, world->size());
   }
   rank_ = world->rank();
-  size_ = static_cast<int>(std::min<int64_t>(limit, launched));
+  launched_ = world->size();
+  size_ = static_cast<int>(std::min<int64_t>(limit, launched_));
   transport_ = world->first(size_);
+  if (!transport_) return;
+  const std::unique_ptr<Transport> host = transport_->on_this_host();
+  size_on_host_ = host->size();
+  cpu::suggest_thread_count(default_thread_count(size_on_host_, own_share_of_cores(*host)));
 }
 
 ProcessGroup::~ProcessGroup() {

@@ -6,13 +6,15 @@
 
 namespace tapeline {
 
-/// What a launcher such as `mpirun` has told this process through its environment.
+/// What a launcher such as `mpirun` or `srun` has told this process through its environment.
 struct Launch {
   int rank = 0;
+  /// 0 if only MPI can tell.
   int size = 1;
   /// Among the processes on this host.
   int local_rank = 0;
-  int local_size = 1;
+  /// Tasks that `srun` has started with no way to reach one another.
+  int unconnected_tasks = 1;
 
   static Launch from_environment();
 };
@@ -22,7 +24,8 @@ class ProcessGroup {
  public:
   /// This process alone.
   ProcessGroup() = default;
-  /// The first `limit` of the launcher's processes. MPI is loaded only if it started more than one.
+  /// The first `limit` of the launcher's processes. MPI is loaded only if it started more than one. Those on one host
+  /// divide the cores that they may use.
   explicit ProcessGroup(int64_t limit);
   /// If an exception destroys it, this process's exit ends the whole job.
   ~ProcessGroup();
@@ -31,6 +34,8 @@ class ProcessGroup {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  int launched() const { return launched_; }
+  int size_on_host() const { return size_on_host_; }
   bool includes_this_process() const { return rank_ < size_; }
   /// Only for a group of several.
   Transport& transport() const { return *transport_; }
@@ -46,6 +51,8 @@ class ProcessGroup {
   std::unique_ptr<Transport> transport_;
   int rank_ = 0;
   int size_ = 1;
+  int launched_ = 1;
+  int size_on_host_ = 1;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 

@@ -15,6 +15,8 @@ class Transport {
   virtual int size() const = 0;
   /// Among the first `count` processes. The others get null.
   virtual std::unique_ptr<Transport> first(int count) = 0;
+  /// Among the processes that share this one's host.
+  virtual std::unique_ptr<Transport> on_this_host() = 0;
 
   /// From rank 0.
   virtual void broadcast(std::span<std::byte> bytes) = 0;
@@ -25,7 +27,7 @@ class Transport {
 };
 
 /// The entry point of the MPI module, which starts MPI and gives all its processes. MPI ends with this process, unless
-/// `*failed` is set by then: leaving without a farewell makes the launcher end the others, which would wait for ever.
+/// `*failed` is set by then: an exit without MPI_Finalize makes the launcher end the others, which would hang.
 using StartMpi = Transport* (*)(const bool* failed);
 inline constexpr const char* kStartMpiSymbol = "tapeline_start_mpi";
 

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "framework/base/check.h"
-#include "train/loop/learner.h"
+#include "train/loop/validation.h"
 #include "train/run/folder.h"
 
 namespace tapeline {
@@ -58,6 +58,58 @@ int64_t count_logged_steps(const RunFolder& folder, const RunRecord& record) {
   return count;
 }
 
+/// A file of the run, which must hold the tensors of one of the steps from `first` to `last`.
+struct SavedTensors {
+  fs::path file;
+  int64_t first, last;
+  TensorFile contents = load_safetensors(file);
+  bool is_matched = false;
+};
+
+/// A run that was killed, or is still going, may have saved after it wrote run.json. One that diverged names the step
+/// that failed, and not the last one saved.
+std::vector<SavedTensors> saved_tensors(const RunFolder& folder, const RunRecord& record, int64_t logged_steps) {
+  const bool is_open = record.status == RunStatus::Running;
+  const int64_t first = record.status == RunStatus::Diverged ? 1 : record.step,
+                best = record.best ? record.best->step : 0;
+  std::vector<SavedTensors> files;
+  for (const fs::path& file : {folder.model, folder.checkpoint}) {
+    if (fs::exists(file)) files.push_back({file, first, is_open ? logged_steps : record.step});
+  }
+  if (fs::exists(folder.best)) files.push_back({folder.best, best, is_open ? logged_steps : best});
+  return files;
+}
+
+/// What is wrong with the file, or nothing.
+std::string judge(const SavedTensors& saved, const RunFolder& folder, const Job& job) {
+  if (!saved.is_matched) {
+    return fmt::format("{} does not hold the weights of {}", saved.file.string(),
+                       saved.first == saved.last && saved.last > 0 ? fmt::format("step {}", saved.last) : "this run");
+  }
+  if (saved.file == folder.checkpoint) return "";
+  const ModelDescription found = load_model(saved.file).description;
+  const ModelDescription& own = job.description();
+  if (found.type == own.type && found.options == own.options && found.data.to_text() == own.data.to_text()) return "";
+  return saved.file.string() + " describes another model, or other data, than the run's";
+}
+
+/// What differs between a step and its line in the log, or in run.json's claims about it.
+std::string judge(const StepRecord& repeated, const StepRecord& logged, const RunRecord& record, const Job& job,
+                  const Learner& learner) {
+  if (repeated.fingerprint != logged.fingerprint || (repeated.loss != logged.loss && std::isfinite(repeated.loss))) {
+    return fmt::format("step {} gave the fingerprint {} (loss {}), but the run recorded {} (loss {})", repeated.step,
+                       repeated.fingerprint, repeated.loss, logged.fingerprint, logged.loss);
+  }
+  if (repeated.step == record.step && repeated.fingerprint != record.fingerprint) {
+    return fmt::format("step {} gave the fingerprint {}, but run.json has {}", repeated.step, repeated.fingerprint,
+                       record.fingerprint);
+  }
+  if (!record.best || record.best->step != repeated.step) return "";
+  const double score = run_validation(job, learner, Monitor::silent()).evaluation.score;
+  if (score == record.best->score) return "";
+  return fmt::format("step {} scores {} in validation, but run.json has {}", repeated.step, score, record.best->score);
+}
+
 }  // namespace
 
 Verification verify_run(const fs::path& run, const VerifyOptions& options, Monitor& monitor) {
@@ -65,7 +117,10 @@ Verification verify_run(const fs::path& run, const VerifyOptions& options, Monit
   const RunFolder folder(run);
   const SavedRun saved = folder.read(options.overrides);
   require_verifiable(saved, run);
-  const int64_t steps = std::min(count_logged_steps(folder, saved.record), options.steps.value_or(INT64_MAX));
+  const int64_t logged_steps = count_logged_steps(folder, saved.record);
+  const int64_t steps = std::min(logged_steps, options.steps.value_or(INT64_MAX));
+  std::vector<SavedTensors> files = saved_tensors(folder, saved.record, logged_steps);
+  if (saved.record.best && !fs::exists(folder.best)) monitor.warning(folder.best.string() + " is missing");
 
   const Job job(saved.config, monitor);
   if (const auto inputs = input_differences(saved.record.provenance, job.provenance()); !inputs.empty()) {
@@ -80,22 +135,20 @@ Verification verify_run(const fs::path& run, const VerifyOptions& options, Monit
   for (int64_t step = 1; step <= steps; ++step) {
     const StepRecord recorded = log.next_step().value_or(StepRecord{});
     const StepRecord repeated = learner.step(job.learning_rate(step, saved.record.earlier_schedules));
-    if (repeated.fingerprint != recorded.fingerprint) {
-      return {step - 1,
-              fmt::format("step {} gave the fingerprint {} (loss {}), but the run recorded {} (loss {})", step,
-                          repeated.fingerprint, repeated.loss, recorded.fingerprint, recorded.loss),
-              step};
+    if (std::string difference = judge(repeated, recorded, saved.record, job, learner); !difference.empty())
+      return {step - 1, std::move(difference), step};
+    for (SavedTensors& file : files) {
+      if (file.is_matched || step < file.first || step > file.last) continue;
+      const NamedTensors own = file.file == folder.checkpoint ? learner.state() : learner.published_weights();
+      file.is_matched = compare_tensors({own}, file.contents).empty();
     }
     monitor.stepped(repeated, steps);
   }
-
-  const bool saved_this_step = steps == saved.record.step && (saved.record.status == RunStatus::Finished ||
-                                                              saved.record.status == RunStatus::Stopped);
-  if (!saved_this_step || !fs::exists(folder.model)) return {steps};
-  const auto tensors = compare_tensors({learner.published_weights()}, load_safetensors(folder.model));
-  if (tensors.empty()) return {steps};
-  return {steps, fmt::format("{} does not hold the weights of step {}: {} differs", folder.model.string(), steps,
-                             tensors.front().name)};
+  for (const SavedTensors& file : files) {
+    if (std::string difference = file.last <= steps ? judge(file, folder, job) : ""; !difference.empty())
+      return {steps, std::move(difference)};
+  }
+  return {steps};
 }
 
 RunDifference diff_runs(const fs::path& first, const fs::path& second) {

@@ -34,6 +34,15 @@ class Problems {
   std::vector<std::string> lines_;
 };
 
+/// A scheduler may show each process only its own.
+int own_gpu() {
+  const int rank = Launch::from_environment().local_rank;
+  for (const DeviceStatus& status : device_statuses()) {
+    if (status.type == "cuda" && status.count > 0) return rank % status.count;
+  }
+  return rank;
+}
+
 }  // namespace
 
 uint64_t choose_seed(const Config& config) {
@@ -60,7 +69,7 @@ Job::Job(const Config& given, Monitor& monitor)
 
   problems.attempt(config_.where("device"), [&] {
     device_ = Device::parse(config_.device);
-    if (config_.device == "cuda") device_.index = Launch::from_environment().local_rank;
+    if (config_.device == "cuda") device_.index = own_gpu();
     require_device(device_);
     autocast_ = autocast_options(config_.precision, device_);
   });
@@ -90,6 +99,12 @@ Job::Job(const Config& given, Monitor& monitor)
   problems.fail_if_any();
 
   resolve(stride);
+  try {
+    validated(config_);
+  } catch (const InputError& error) {
+    fail<InputError>("the run could not be resumed, because its config is not valid once each `auto` is resolved:\n{}",
+                     error.what());
+  }
   for (const std::string& note : dataset_->summary().notes) monitor.note(note);
   for (const std::string& warning : dataset_->summary().warnings) monitor.warning(warning);
 }
@@ -119,6 +134,12 @@ void Job::resolve(int64_t stride) {
   }
   provenance_.version = version();
   provenance_.numerics_version = numerics_version();
+}
+
+std::vector<std::string> Job::val_cases() const {
+  std::vector<std::string> names;
+  for (const DataFile& file : dataset_->files(Split::Val)) names.push_back(file.name);
+  return names;
 }
 
 std::unique_ptr<Model> Job::build_model(const Options& options) const {

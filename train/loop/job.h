@@ -26,6 +26,7 @@ class Job {
   const Dataset& dataset() const { return *dataset_; }
   const ModelDescription& description() const { return description_; }
   const Provenance& provenance() const { return provenance_; }
+  std::vector<std::string> val_cases() const;
 
   /// On the device, with the weights that the seed gives.
   std::unique_ptr<Model> make_model() const;

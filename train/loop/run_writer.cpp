@@ -8,7 +8,6 @@
 #include "framework/base/check.h"
 #include "framework/base/files.h"
 #include "framework/planner/runtime.h"
-#include "train/loop/validation.h"
 
 namespace tapeline {
 namespace {
@@ -31,7 +30,7 @@ fs::path make_new_folder() {
 void refuse_foreign_files(const RunFolder& folder) {
   for (const fs::path& file :
        {folder.record, folder.checkpoint, folder.config, folder.metrics, folder.model, folder.best, folder.report}) {
-    if (!fs::exists(file)) continue;
+    if (!is_taken(file)) continue;
     fail<InputError>("{} holds a {} that a new run would replace: choose another folder", folder.path.string(),
                      file.filename().string());
   }
@@ -53,6 +52,30 @@ Machine describe_machine(const Device& device, int processes) {
   std::string name = to_string(device);
   if (device != Device{}) name += " of " + device_types().at(device.type).status().description;
   return {fmt::format("{} {}", system.sysname, system.machine), instruction_set(), name, thread_count(), processes};
+}
+
+/// Passes a validation's progress on, and ends it when a signal has come.
+struct InterruptingMonitor : Monitor {
+  struct Interruption {};
+
+  InterruptingMonitor(Monitor& monitor, const StopSignals* stop) : outer(&monitor), signals(stop) {}
+  void note(const std::string& text) override { outer->note(text); }
+  void warning(const std::string& text) override { outer->warning(text); }
+  void progressed(double images_done, int64_t total_images) override {
+    outer->progressed(images_done, total_images);
+    if (signals != nullptr && signals->received() != 0) throw Interruption();
+  }
+
+  Monitor* outer;
+  const StopSignals* signals;
+};
+
+/// Then a model that predicts nothing has the highest score.
+bool lacks_foreground(const Evaluation& evaluation) {
+  return std::ranges::all_of(evaluation.images, [](const ImageScore& image) {
+    return !image.classes.empty() &&
+           std::all_of(image.classes.begin() + 1, image.classes.end(), [](const Overlap& o) { return o.truth == 0; });
+  });
 }
 
 }  // namespace
@@ -144,7 +167,8 @@ void RunWriter::claim_new_folder() {
   refuse_foreign_files(*folder_);  // Another trainer may have come and gone while the data was read.
 }
 
-void RunWriter::start(const Job& job, Learner& learner, int processes) {
+void RunWriter::start(const Job& job, Learner& learner, int processes, const StopSignals* signals) {
+  signals_ = signals;
   job_ = &job;
   learner_ = &learner;
   machine_ = describe_machine(job.device(), processes);
@@ -161,9 +185,10 @@ void RunWriter::start(const Job& job, Learner& learner, int processes) {
   } else {
     learner.load_starting_weights();
   }
-  previous_.reset();
-
   if (!lock_) claim_new_folder();
+  keep_replaced_files();
+  previous_.reset();
+  record_.val_cases = job.val_cases();
   saved_step_ = record_.step;
   record_.status = RunStatus::Running;
   if (record_.step == 0) {
@@ -174,60 +199,101 @@ void RunWriter::start(const Job& job, Learner& learner, int processes) {
   }
   replace_file(folder_->config, to_yaml(job.config()));
   open_log();
+  if (record_.best && !fs::exists(folder_->best)) {
+    monitor_->warning(
+        fmt::format("{} is gone, and with it the weights of step {}", folder_->best.string(), record_.best->step));
+  }
+  if (!owes_validation()) return;
+  validate();
+  save();
+}
+
+void RunWriter::keep_replaced_files() {
+  std::vector<fs::path> files;
+  if (record_.step == 0) files = {folder_->model, folder_->best, folder_->report};
+  if (record_.step == 0 && previous_ && previous_->record.step > 0) files.push_back(folder_->metrics);
+  if (previous_ && fs::exists(folder_->config)) {
+    const std::string text = read_file(folder_->config);
+    if (text != previous_->config_text && text != to_yaml(job_->config())) files.push_back(folder_->config);
+  }
+  if (const std::optional<fs::path> copies = folder_->keep_copies(files)) {
+    monitor_->note(fmt::format("{} keeps the files that this start replaces", copies->string()));
+  }
 }
 
 void RunWriter::open_log() {
-  MetricsReader reader(folder_->metrics);
-  int64_t bytes = 0, last_step = 0;
-  while (const std::optional<LogEntry> entry = record_.step > 0 ? reader.next() : std::nullopt) {
-    const int64_t step = std::visit([](const auto& record) { return record.step; }, *entry);
-    if (step > record_.step) break;
-    report_.add(*entry);
-    bytes = reader.bytes();
-    last_step = step;
-  }
-  if (last_step < record_.step) {
-    monitor_->warning(
-        fmt::format("{} has lost steps {} to {}", folder_->metrics.string(), last_step + 1, record_.step));
-  }
-  log_.emplace(folder_->metrics, bytes);
+  int64_t steps = 0;
+  log_.emplace(folder_->metrics, record_, [&](const LogEntry& entry) {
+    report_.add(entry);
+    steps += std::holds_alternative<StepRecord>(entry) ? 1 : 0;
+  });
+  if (steps >= record_.step) return;
+  monitor_->warning(fmt::format("{} has no intact line for {} of the first {} steps", folder_->metrics.string(),
+                                record_.step - steps, record_.step));
+}
+
+bool RunWriter::is_validation_step() const {
+  const TrainConfig& train = job_->config().train;
+  return record_.step > 0 && (record_.step % *train.validate_every == 0 || record_.step == train.steps);
+}
+
+bool RunWriter::owes_validation() const {
+  return is_validation_step() && !job_->dataset().files(Split::Val).empty() &&
+         (!record_.last || record_.last->step != record_.step);
 }
 
 bool RunWriter::is_done() const {
   const TrainConfig& train = job_->config().train;
+  if (owes_validation()) return false;
   return record_.step >= train.steps || (train.patience && record_.validations_since_best >= *train.patience);
 }
 
 void RunWriter::add_step(const StepRecord& step) {
   const TrainConfig& train = job_->config().train;
+  lock_->require_held();
   log_->append(step);
   report_.add(step);
   record_.step = step.step;
   record_.fingerprint = step.fingerprint;
   monitor_->stepped(step, train.steps);
 
-  const bool validates = step.step % *train.validate_every == 0 || step.step == train.steps;
-  if (validates) validate();
+  if (is_validation_step()) validate();
   // A validation's outcome is committed at once, so that best.safetensors is never ahead of the checkpoint.
-  if (validates || step.step % train.checkpoint_every == 0) save();
+  if (is_validation_step() || step.step % train.checkpoint_every == 0) save();
 }
 
 void RunWriter::validate() {
   require_finite_weights();
   Validation validation;
   if (!job_->dataset().files(Split::Val).empty()) {
-    validation = run_validation(*job_, *learner_, *monitor_);
-    const ValidationRecord& last = record_.last.emplace(ValidationRecord{validation.evaluation, record_.step});
-    const bool is_best = validation.finite && (!record_.best || last.score > record_.best->score);
-    if (is_best) record_.best = last;
-    record_.validations_since_best = is_best ? 0 : record_.validations_since_best + 1;
-    log_->append(last);
-    report_.add(last);
-    monitor_->validated(record_.step, last, is_best);
+    try {
+      InterruptingMonitor monitor(*monitor_, signals_);
+      validation = run_validation(*job_, *learner_, monitor);
+    } catch (const InterruptingMonitor::Interruption&) {
+      return;
+    }
+    add_validation(validation);
   }
   const std::string title = fs::weakly_canonical(fs::absolute(folder_->report)).parent_path().filename().string();
   replace_file(folder_->report,
                report_.html(title, job_->config(), record_, validation.evaluation, validation.gallery));
+}
+
+// Of equal scores the later is the best, since its weights have learnt more; but only a higher one renews patience.
+void RunWriter::add_validation(const Validation& validation) {
+  const bool says_nothing = lacks_foreground(validation.evaluation);
+  if (says_nothing && !record_.last) {
+    monitor_->warning("the validation masks hold no foreground, so the latest weights count as the best");
+  }
+  const ValidationRecord& last = record_.last.emplace(ValidationRecord{validation.evaluation, record_.step});
+  const bool improves = validation.finite && (says_nothing || !record_.best || last.score > record_.best->score);
+  const bool is_best = improves || (validation.finite && last.score == record_.best->score);
+  if (is_best) record_.best = last;
+  record_.validations_since_best = improves ? 0 : record_.validations_since_best + 1;
+  lock_->require_held();
+  log_->append(last);
+  report_.add(last);
+  monitor_->validated(record_.step, last, is_best);
 }
 
 // Finite gradients can still move a weight out of range, and that state must not replace a good checkpoint.
@@ -246,6 +312,7 @@ void RunWriter::require_finite_weights() {
 
 void RunWriter::save() {
   require_finite_weights();
+  lock_->require_held();
   log_->sync();
   folder_->write_checkpoint(job_->config(), record_, learner_->state());
   saved_step_ = record_.step;
@@ -259,13 +326,17 @@ void RunWriter::publish() {
   write_record();
 }
 
-void RunWriter::write_record() const { replace_file(folder_->record, to_text(record_, machine_)); }
+void RunWriter::write_record() const {
+  lock_->require_held();
+  replace_file(folder_->record, to_text(record_, machine_));
+}
 
 void RunWriter::close() {
   if (was_finished_) return;
   if (saved_step_ != record_.step) save();
   if (is_done() && record_.step < job_->config().train.steps) {
-    monitor_->note(fmt::format("Stopping early: no better score since step {}", record_.best ? record_.best->step : 0));
+    monitor_->note(
+        fmt::format("Stopping early: no higher score in the last {} validations", record_.validations_since_best));
   }
   record_.status = is_done() ? RunStatus::Finished : RunStatus::Stopped;
   write_record();

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "train/loop/learner.h"
+#include "train/loop/stop_signals.h"
+#include "train/loop/validation.h"
 #include "train/report/report.h"
 #include "train/run/folder.h"
 
@@ -18,8 +20,8 @@ class RunWriter {
   /// The seed that the run in the folder drew, if it is nondeterministic.
   std::optional<uint64_t> drawn_seed() const;
   /// Refuses a job that differs from the run's, brings the learner to the checkpoint, and only then writes.
-  /// Both must outlive the calls below.
-  void start(const Job& job, Learner& learner, int processes);
+  /// All must outlive the calls below. One of the `signals`, which may be null, cuts a validation short.
+  void start(const Job& job, Learner& learner, int processes, const StopSignals* signals);
 
   /// Logs the step, and validates and saves where that is due.
   void add_step(const StepRecord& step);
@@ -37,7 +39,12 @@ class RunWriter {
   void adopt_previous();
   void claim_new_folder();
   void open_log();
+  void keep_replaced_files();
+  bool is_validation_step() const;
+  /// Whether a signal has cut this step's validation short, which the next start then makes up for.
+  bool owes_validation() const;
   void validate();
+  void add_validation(const Validation& validation);
   void require_finite_weights();
   void save();
   void publish();
@@ -50,6 +57,7 @@ class RunWriter {
   bool was_finished_ = false;
   const Job* job_ = nullptr;
   Learner* learner_ = nullptr;
+  const StopSignals* signals_ = nullptr;
   Machine machine_;
   RunRecord record_;
   int64_t saved_step_ = 0;

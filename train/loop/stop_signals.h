@@ -5,8 +5,15 @@
 
 namespace tapeline {
 
-/// While it exists, SIGINT and SIGTERM are only noted. One that comes a second or more after the first ends the
-/// process.
+/// The requests to stop: from a terminal or `kill`, a lost terminal, and schedulers' warnings of a time limit.
+inline constexpr std::array kStopSignals = {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU};
+
+/// A handler that does what the default would. Linux gives a container's first process no default.
+[[noreturn]] void end_by_signal(int signal);
+
+/// While it exists, the stop signals are only noted. A SIGINT or SIGTERM that comes a second or more after another
+/// ends the process. The other signals are left alone if the program ignores or handles them. Several threads may
+/// have one each, and all hear a signal.
 class StopSignals {
  public:
   StopSignals();
@@ -16,9 +23,6 @@ class StopSignals {
 
   /// The first that came, or 0.
   int received() const;
-
- private:
-  std::array<struct sigaction, 2> outer_{};
 };
 
 }  // namespace tapeline

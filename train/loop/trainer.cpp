@@ -37,19 +37,18 @@ int run_steps(const Job& job, Learner& learner, const ProcessGroup& group, RunWr
   group.share(learner.state());
   learner.prefetch(step, last);
 
-  int signal = 0;
-  while (!is_done() && step < last && signal == 0) {
+  const auto signal = [&] { return static_cast<int>(group.largest(signals ? signals->received() : 0)); };
+  while (!is_done() && step < last && signal() == 0) {
     const StepRecord record = learner.step(job.learning_rate(++step));
     if (learner.has_diverged(record)) {
       throw DivergenceError(
           group.share(writer != nullptr ? writer->record_divergence(step, learner.explain_divergence(record)) : ""));
     }
     if (writer != nullptr) writer->add_step(record);
-    signal = static_cast<int>(group.largest(signals ? signals->received() : 0));
   }
   if (writer != nullptr) writer->close();
   // Rank 0 has saved before any rank can exit, at which the launcher may end the others.
-  return static_cast<int>(group.largest(signal));
+  return signal();
 }
 
 }  // namespace
@@ -65,9 +64,12 @@ TrainResult train(const Config& config, const TrainOptions& options, Monitor& mo
 
   std::optional<RunWriter> writer;
   if (group.rank() == 0) {
-    if (const int launched = Launch::from_environment().size; launched > group.size()) {
+    if (group.launched() > group.size()) {
       monitor.warning(fmt::format("only {} of {} processes have a micro-batch: lower train.micro_batch_size",
-                                  group.size(), launched));
+                                  group.size(), group.launched()));
+    }
+    if (const int tasks = Launch::from_environment().unconnected_tasks; tasks > 1) {
+      monitor.warning(fmt::format("each of srun's {} tasks trains alone: to share one run, add --mpi=pmix", tasks));
     }
     writer.emplace(options, monitor);
     if (!seeded.seed && !seeded.deterministic) seeded.seed = writer->drawn_seed();
@@ -80,7 +82,7 @@ TrainResult train(const Config& config, const TrainOptions& options, Monitor& mo
   std::optional<StopSignals> signals;
   if (options.handle_signals) signals.emplace();
   if (writer) {
-    writer->start(job, learner, group.size());
+    writer->start(job, learner, group.size(), signals ? &*signals : nullptr);
     if (!writer->is_done()) monitor.note(describe(job, learner, group));
     if (job.config().train.patience && job.dataset().files(Split::Val).empty()) {
       monitor.warning("train.patience has no effect without validation data");

@@ -1,11 +1,5 @@
 #include "train/run/folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
-
-#include <cerrno>
-
 #include "framework/base/check.h"
 #include "framework/base/files.h"
 
@@ -44,7 +38,8 @@ RunRecord RunFolder::read_record() const {
 
 SavedRun RunFolder::read(const std::vector<std::string>& overrides) const {
   RunRecord progress = read_record();
-  return {load_config(config, overrides), std::move(progress)};
+  const Config settings = load_config(config, overrides);
+  return {settings, std::move(progress), std::nullopt, to_yaml(settings)};
 }
 
 SavedRun RunFolder::read_checkpoint() const {
@@ -54,8 +49,8 @@ SavedRun RunFolder::read_checkpoint() const {
       if (!file.metadata.contains(key)) fail<InputError>("{}: its metadata lacks {}", checkpoint.string(), key);
     }
     RunRecord progress = parse_record(file.metadata[kRecordKey], checkpoint);
-    Config settings = parse_config(file.metadata[kConfigKey], checkpoint);
-    return {std::move(settings), std::move(progress), std::move(file)};
+    const std::string text = file.metadata[kConfigKey];
+    return {parse_config(text, checkpoint), std::move(progress), std::move(file), text};
   } catch (const InputError& error) {
     fail<InputError>("{}\nThe checkpoint cannot be used. Restore it, or remove it to train again from step 0.",
                      error.what());
@@ -66,60 +61,17 @@ void RunFolder::write_checkpoint(const Config& settings, const RunRecord& progre
   save_safetensors(checkpoint, {state, {{kRecordKey, to_text(progress)}, {kConfigKey, to_yaml(settings)}}});
 }
 
-OpenFile::OpenFile(fs::path path)
-    : path_(std::move(path)), descriptor_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)) {
-  if (descriptor_ < 0) fail_to_write(path_, errno);
-}
-
-OpenFile::~OpenFile() { ::close(descriptor_); }
-
-FolderLock::FolderLock(const fs::path& folder) : OpenFile(folder / ".lock") {
-  // Other failures mean a file system without locks, on which training is still better than none.
-  if (::flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    fail<InputError>("{} is locked: another process is training in it", folder.string());
+std::optional<fs::path> RunFolder::keep_copies(const std::vector<fs::path>& files) const {
+  if (std::ranges::none_of(files, [](const fs::path& file) { return fs::exists(file); })) return std::nullopt;
+  int number = 1;
+  while (is_taken(path / "earlier" / std::to_string(number))) ++number;
+  const fs::path copies = path / "earlier" / std::to_string(number);
+  create_folder(copies);
+  for (const fs::path& file : files) {
+    if (!fs::exists(file)) continue;
+    replace_file_with(copies / file.filename(), [&](const fs::path& copy) { fs::copy_file(file, copy); });
   }
-}
-
-MetricsLog::MetricsLog(fs::path path, int64_t bytes) : OpenFile(std::move(path)), bytes_(bytes) {
-  // EINVAL is for what is no regular file, and has nothing to cut.
-  if (::ftruncate(descriptor_, bytes) != 0 && errno != EINVAL) fail_to_write(path_, errno);
-}
-
-void MetricsLog::append(const LogEntry& entry) {
-  const std::string line = to_line(entry);
-  for (std::string_view rest = line; !rest.empty();) {
-    const ssize_t written = ::write(descriptor_, rest.data(), rest.size());
-    if (written < 0) {
-      const int error = errno;
-      [[maybe_unused]] const int readers_skip_it_anyway = ::ftruncate(descriptor_, bytes_);
-      fail_to_write(path_, error);
-    }
-    rest.remove_prefix(written);
-  }
-  bytes_ += std::ssize(line);
-}
-
-void MetricsLog::sync() const {
-  if (::fdatasync(descriptor_) != 0 && errno != EINVAL && errno != ENOTSUP) fail_to_write(path_, errno);
-}
-
-std::optional<LogEntry> MetricsReader::next() {
-  std::string line;
-  if (!std::getline(stream_, line) || stream_.eof()) return std::nullopt;
-  std::optional<LogEntry> entry = parse_line(line);
-  if (entry) {
-    bytes_ += std::ssize(line) + 1;
-  } else {
-    stream_.close();
-  }
-  return entry;
-}
-
-std::optional<StepRecord> MetricsReader::next_step() {
-  while (const std::optional<LogEntry> entry = next()) {
-    if (const auto* record = std::get_if<StepRecord>(&*entry)) return *record;
-  }
-  return std::nullopt;
+  return copies;
 }
 
 }  // namespace tapeline

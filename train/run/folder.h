@@ -2,9 +2,7 @@
 
 #include <tapeline/safetensors.h>
 
-#include <fstream>
-
-#include "train/run/record.h"
+#include "train/run/open_files.h"
 
 namespace tapeline {
 
@@ -14,6 +12,8 @@ struct SavedRun {
   RunRecord record;
   /// From a checkpoint: all that a step changes.
   std::optional<TensorFile> state;
+  /// The config as tapeline wrote it.
+  std::string config_text;
 };
 
 /// The files of a run, and how they are read.
@@ -29,56 +29,10 @@ struct RunFolder {
   RunRecord read_record() const;
   SavedRun read_checkpoint() const;
   void write_checkpoint(const Config& settings, const RunRecord& progress, const NamedTensors& state) const;
+  /// Copies those of the files that exist into a new folder under earlier/, and gives it; or nothing if none exists.
+  std::optional<std::filesystem::path> keep_copies(const std::vector<std::filesystem::path>& files) const;
 
   std::filesystem::path path, config, record, metrics, model, best, checkpoint, report;
-};
-
-/// Owns a file descriptor.
-class OpenFile {
- public:
-  /// Creates the file if need be. Throws SystemError.
-  explicit OpenFile(std::filesystem::path path);
-  ~OpenFile();
-  OpenFile(const OpenFile&) = delete;
-  OpenFile& operator=(const OpenFile&) = delete;
-
- protected:
-  std::filesystem::path path_;
-  int descriptor_;
-};
-
-/// Keeps other trainers out of a folder. The system drops it when the process dies.
-class FolderLock : OpenFile {
- public:
-  /// Throws InputError if another holds it.
-  explicit FolderLock(const std::filesystem::path& folder);
-};
-
-/// Appends to metrics.jsonl.
-class MetricsLog : OpenFile {
- public:
-  /// Cuts the file back to its first `bytes`.
-  MetricsLog(std::filesystem::path path, int64_t bytes);
-  /// A failure leaves no part of the line behind.
-  void append(const LogEntry& entry);
-  void sync() const;
-
- private:
-  int64_t bytes_;
-};
-
-/// Reads metrics.jsonl up to its end, or its first damaged or unfinished line.
-class MetricsReader {
- public:
-  explicit MetricsReader(const std::filesystem::path& path) : stream_(path, std::ios::binary) {}
-  std::optional<LogEntry> next();
-  std::optional<StepRecord> next_step();
-  /// Of the entries given so far.
-  int64_t bytes() const { return bytes_; }
-
- private:
-  std::ifstream stream_;
-  int64_t bytes_ = 0;
 };
 
 }  // namespace tapeline

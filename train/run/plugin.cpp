@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 #include <tapeline/plugin.h>
 
+#include <mutex>
 #include <set>
 
 #include "framework/base/check.h"
@@ -10,6 +11,8 @@ namespace tapeline {
 
 std::string load_plugin(const std::filesystem::path& library) {
   static std::set<std::string> loaded;
+  static std::recursive_mutex mutex;  // A plugin may load another.
+  const std::scoped_lock lock(mutex);
   const std::string name = library.string();
   if (!std::filesystem::is_regular_file(library)) fail<InputError>("the plugin {} does not exist", name);
   std::string digest = file_digest(library);

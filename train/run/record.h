@@ -39,6 +39,8 @@ struct RunRecord : RunProgress {
   int64_t validations_since_best = 0;
   /// Why it diverged.
   std::string error;
+  /// It is written, and never read back.
+  std::vector<std::string> val_cases;
 };
 
 struct Machine {
@@ -49,7 +51,7 @@ struct Machine {
   int processes = 1;
 };
 
-/// JSON. A checkpoint goes without the machine, so that it does not depend on it.
+/// JSON. A checkpoint goes without the machine and the names of cases, so that it does not depend on them.
 std::string to_text(const RunRecord& record, const std::optional<Machine>& machine = {});
 /// Throws an InputError that names `file`.
 RunRecord parse_record(std::string_view text, const std::filesystem::path& file);

@@ -14,7 +14,8 @@ struct TrainOptions {
   bool resume = false;
   /// Ends with a checkpoint after this step. The schedule stays that of the whole run.
   std::optional<int64_t> stop_after;
-  /// While training, SIGINT and SIGTERM finish the step and save.
+  /// While training, SIGINT and SIGTERM finish the step and save. So do SIGHUP, SIGUSR1, SIGUSR2 and SIGXCPU, unless
+  /// the program ignores or handles them.
   bool handle_signals = true;
 };
 

@@ -1,0 +1,156 @@
+// Schedulers, containers and shared file systems.
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <csignal>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "framework/base/limits.h"
+#include "tests/train/project.h"
+#include "train/distributed/process_group.h"
+#include "train/loop/stop_signals.h"
+#include "train/run/folder.h"
+
+namespace tapeline {
+namespace {
+
+using testing::HasSubstr;
+
+using Cgroups = ScratchTest;
+using Cluster = Project;
+
+const Strings kResume = {"train", "config.yaml", "--out", "run", "--resume"};
+// A sanitizer's library wants to be loaded first.
+const Strings kWithoutLocks = {"env", "LD_PRELOAD=" NO_LOCKS, "ASAN_OPTIONS=verify_asan_link_order=0"};
+
+TEST_F(Cgroups, Version2TakesTheTightestOfAllAncestors) {
+  EXPECT_TRUE(std::isinf(cgroup_limits(root).cores) && std::isinf(cgroup_limits(root).bytes));
+  put("proc/self/cgroup", "0::/slurm/job:7/task\n");
+  put("sys/fs/cgroup/slurm/cpu.max", "250000 100000\n");
+  put("sys/fs/cgroup/slurm/memory.max", "9000\n");
+  put("sys/fs/cgroup/slurm/job:7/memory.max", "5000\n");
+  put("sys/fs/cgroup/slurm/job:7/task/cpu.max", "max 100000\n");
+  put("sys/fs/cgroup/slurm/job:7/task/memory.max", "max\n");
+  put("sys/fs/cgroup/slurm/other/memory.max", "1\n");
+  EXPECT_EQ(cgroup_limits(root).cores, 2.5);
+  EXPECT_EQ(cgroup_limits(root).bytes, 5000);
+}
+
+TEST_F(Cgroups, Version1IsFoundOnAHostAndInAContainer) {
+  put("proc/self/cgroup", "5:cpuset:/other\n4:memory:/job/step\n3:cpu,cpuacct:/docker/abc\n0::/\n");
+  put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "150000\n");
+  put("sys/fs/cgroup/cpu/cpu.cfs_period_us", "50000\n");
+  put("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "7000\n");
+  put("sys/fs/cgroup/memory/job/step/memory.limit_in_bytes", "9223372036854771712\n");
+  EXPECT_EQ(cgroup_limits(root).cores, 3);
+  EXPECT_EQ(cgroup_limits(root).bytes, 7000);
+  put("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  EXPECT_TRUE(std::isinf(cgroup_limits(root).cores));
+}
+
+TEST_F(Cluster, OmpNumThreadsIsTheDefault) {
+  const auto threads = [&](const std::string& value, const Strings& flags = {}) {
+    return nlohmann::json::parse(command(Strings{"info", "--json"} + flags, {"env", "OMP_NUM_THREADS=" + value}).out)
+        .at("threads");
+  };
+  EXPECT_EQ(threads("1"), 1);
+  EXPECT_EQ(threads("37,2"), 37);
+  EXPECT_EQ(threads("37", {"--threads", "3"}), 3);
+  EXPECT_EQ(threads("many"), threads(""));
+}
+
+TEST(Launch, IsReadFromEachLaunchersVariables) {
+  using Variables = std::map<std::string, int>;
+  const auto launch = [](Variables variables) {
+    variables.insert({{"SLURM_STEP_NUM_TASKS", 8}, {"SLURM_LOCALID", 2}});
+    for (const auto& [name, value] : variables) ::setenv(name.c_str(), std::to_string(value).c_str(), 1);
+    const Launch found = Launch::from_environment();
+    for (const auto& variable : variables) ::unsetenv(variable.first.c_str());
+    return std::array{found.rank, found.size, found.local_rank, found.unconnected_tasks};
+  };
+  EXPECT_EQ(launch({{"PMIX_RANK", 6}}), (std::array{6, 8, 2, 1}));
+  EXPECT_EQ(launch({{"PMI_RANK", 6}, {"PMI_SIZE", 8}}), (std::array{6, 8, 2, 1}));
+  EXPECT_EQ(launch({}), (std::array{0, 1, 2, 8}));
+  EXPECT_EQ(launch({{"OMPI_COMM_WORLD_RANK", 3},
+                    {"PMIX_RANK", 3},
+                    {"OMPI_COMM_WORLD_SIZE", 4},
+                    {"OMPI_COMM_WORLD_LOCAL_RANK", 1}}),
+            (std::array{3, 4, 1, 1}));
+}
+
+TEST_F(Cluster, AWarningSignalSavesAndALaterTermStillWaitsForIt) {
+  recorder.on_step = [](int64_t step) {
+    if (step != 2) return;
+    std::raise(SIGUSR1);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1050));
+    std::raise(SIGTERM);
+  };
+  EXPECT_EQ(run("run").signal, SIGUSR1);
+  EXPECT_EQ(RunFolder(root / "run").read_checkpoint().record.step, 2);
+}
+
+TEST(StopSignals, AreNotedUntilTheLastOfSeveralTrainersEnds) {
+  std::optional<StopSignals> first(std::in_place), second(std::in_place);
+  first.reset();
+  std::raise(SIGUSR2);
+  EXPECT_EQ(second.value().received(), SIGUSR2);
+  second.reset();
+  EXPECT_EQ(std::signal(SIGUSR2, SIG_DFL), SIG_DFL);
+}
+
+TEST_F(Cluster, AnIgnoredHangUpStaysIgnored) {
+  recorder.on_step = [](int64_t) { std::raise(SIGHUP); };
+  const auto outer = std::signal(SIGHUP, SIG_DFL);
+  EXPECT_EQ(run("run").signal, SIGHUP);
+  std::signal(SIGHUP, SIG_IGN);
+  EXPECT_EQ(resume("run").status, RunStatus::Finished);
+  std::signal(SIGHUP, outer);
+}
+
+TEST_F(Cluster, AContainersFirstProcessEndsOnASignal) {
+  const Strings container = {"unshare", "--map-root-user", "--pid", "--fork", "--kill-child"};
+  if (command({"--version"}, container).status != 0) GTEST_SKIP() << "no namespaces here";
+  // Opening the pipe waits until the command reads its config from it. If the signal is lost, it reads an empty one.
+  ASSERT_EQ(::mkfifo((root / "pipe").c_str(), 0600), 0);
+  const Exit exit = command({"check", "pipe"}, container, [&](int process) {
+    const std::ofstream pipe(root / "pipe");
+    const std::string id = std::to_string(process);
+    ::kill(std::stoi(read_file("/proc/" + id + "/task/" + id + "/children")), SIGINT);
+  });
+  EXPECT_EQ(exit.status, 128 + SIGINT);
+}
+
+TEST_F(Cluster, WithoutLocksASecondTrainerIsStillRefused) {
+  Exit second;
+  recorder.on_step = [&](int64_t step) {
+    if (step == 1) second = command(kResume, kWithoutLocks);
+  };
+  run("run", {}, {.stop_after = 2});
+  EXPECT_EQ(second.status, 2);
+  EXPECT_THAT(second.err, HasSubstr("process " + std::to_string(::getpid())));
+  EXPECT_EQ(command(kResume + Strings{"--stop-after", "3"}, kWithoutLocks).status, 0);
+
+  const std::string holder = second.err.substr(second.err.find(" on "));
+  put("run/.lock", "tapeline process 2000000000 on another-host\n1\n");
+  EXPECT_THAT(command(kResume, kWithoutLocks).err, HasSubstr("another-host). If that one has ended, remove run/.lock"));
+  put("run/.lock", "tapeline process 2000000000" + holder.substr(0, holder.find(')')) + "\n1\n");
+  EXPECT_EQ(command(kResume, kWithoutLocks).status, 0);
+}
+
+TEST_F(Cluster, ATrainerWhoseLockWasTakenWritesNoMore) {
+  const fs::path whole = run("whole").folder;
+  recorder.on_step = [&](int64_t step) {
+    if (step != 2) return;
+    EXPECT_THAT(command(kResume).err, HasSubstr("remove run/.lock"));
+    fs::remove(root / "run/.lock");
+    EXPECT_EQ(command(kResume).status, 0);
+  };
+  EXPECT_THAT([&] { run("run"); }, testing::ThrowsMessage<SystemError>(HasSubstr("another process has begun")));
+  for (const char* name : {"metrics.jsonl", "checkpoint.safetensors"})
+    EXPECT_TRUE(read_file(root / "run" / name) == read_file(whole / name)) << name;
+}
+
+}  // namespace
+}  // namespace tapeline
