@@ -6,9 +6,14 @@
 
 namespace tapeline {
 
-Ema::Ema(NamedTensors followed, double decay) : followed_(std::move(followed)), decay_(decay) {
-  if (!(decay >= 0 && decay <= 1)) fail<InputError>("the EMA's decay must be from 0 to 1, not {}", decay);
+Ema::Ema(NamedTensors followed, double decay) : followed_(std::move(followed)) {
+  set_decay(decay);
   for (const auto& [name, tensor] : followed_) averages_.emplace_back(name, tensor.detach().clone());
+}
+
+void Ema::set_decay(double decay) {
+  if (!(decay >= 0 && decay <= 1)) fail<InputError>("the EMA's decay must be from 0 to 1, not {}", decay);
+  decay_ = decay;
 }
 
 void Ema::update(const Tensor& condition) {

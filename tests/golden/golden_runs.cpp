@@ -23,18 +23,18 @@ struct GoldenRun {
 
 // Between them they reach both Winograd schedules, the direct kernel, every norm and every elementary function.
 const GoldenRun kRuns[] = {
-    {2, {"model.channels=[8,96]", "data.patch=[10,12]", "model.upsample=transposed"}, "e65b3fc377b32932"},
+    {2, {"model.channels=[8,96]", "data.patch=[10,12]", "model.upsample=transposed"}, "ea2cc9f75461c4c5"},
     {2,
      {"precision.dtype=float16", "model.activation=silu", "model.norm=group", "model.upsample=cubic"},
-     "9c7ff33c3ef83721"},
+     "cb4229f2f85576a0"},
     {2,
      {"precision.dtype=bfloat16", "model.activation=gelu", "model.attention_gates=true", "loss={focal: 1}"},
-     "352e50a76402b24b"},
-    {3, {"model.norm=instance", "model.block=residual", "model.downsample=avg_pool"}, "1dfe8a74804e96db"},
-    {3, {"precision.dtype=float16", "model.activation=tanh", "model.upsample=nearest"}, "af11b37d145166fa"},
+     "4b44eb21069eab3e"},
+    {3, {"model.norm=instance", "model.block=residual", "model.downsample=avg_pool"}, "226558dbb134efd4"},
+    {3, {"precision.dtype=float16", "model.activation=tanh", "model.upsample=nearest"}, "25e2231d10577dc3"},
     {3,
      {"precision.dtype=bfloat16", "optimizer={type: sgd, lr: 0.1, momentum: 0.9}", "schedule.type=poly"},
-     "d2bd326d529b5c94"},
+     "d4fe246595523564"},
 };
 
 constexpr const char* kConfig = R"(

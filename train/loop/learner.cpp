@@ -169,6 +169,9 @@ Tensor Learner::record_step() {
 
 StepRecord Learner::step(double lr) {
   optimizer_->set_lr(lr);
+  // Without this warm-up, a high decay would keep the average near the first weights for thousands of steps.
+  const auto done = static_cast<double>(steps_done_);
+  if (ema_) ema_->set_decay(std::min(job_->config().train.ema_decay.value_or(0), (1 + done) / (10 + done)));
   const Tensor summary = record_step();
   std::vector<Tensor> tensors;
   tensors.reserve(state_.size());
