@@ -183,6 +183,7 @@ TEST_F(Execution, KernelsThatDifferOnlyInTheirAttributesShareNoPlan) {
 
 TEST_F(Execution, ADryRunMeasuresAndChangesNothing) {
   const Tensor weights = ones({1000});
+  evaluate();
   Tensor kept;
   const auto record = [&] {
     weights.fill_(5);

@@ -50,7 +50,7 @@ TEST_F(Threads, MayRecordAtOnce) {
 }
 
 TEST_F(Threads, ATensorIsRightOnAnyThread) {
-  const Tensor x = full({3}, 1), before = x * 10;
+  const Tensor x = Tensor::from<float>({1}, {1}), before = x * 10;
   Tensor theirs;
   on_another_thread([&] {
     theirs = x + 1;
