@@ -151,7 +151,11 @@ TEST_F(Data, GreyAmongRgbIsWidenedAndFlatChannelsStayFinite) {
   const Dataset dataset = open();
   EXPECT_THAT(dataset.example(Split::Train, 0)->image.values, ElementsAre(-1, -1, -1, 1, 1, 1));
   EXPECT_THAT(dataset.example(Split::Train, 1)->image.values, ElementsAre(-1, 0, 1, 1, 0, -1));
-  EXPECT_THAT([&] { DataSpec().make_input(read_image(at("images/b.png")), "b.png"); }, Refuses("b.png", "3 channels"));
+  EXPECT_THAT(
+      [&] {
+        DataSpec().make_example({read_image(at("images/b.png"))}, {"", {"b.png"}}, task_definition(Task::Segmentation));
+      },
+      Refuses("b.png", "3 channels"));
 }
 
 TEST_F(Data, AStackReadAsChannelsGetsAdvice) {
@@ -213,10 +217,11 @@ TEST_F(Data, RegressionResultsHaveTheTargetsUnitsAndType) {
     const DataSpec spec = DataSpec::from_text(dataset.spec().to_text());
     EXPECT_EQ(spec.target.like_image, method == "auto");
     EXPECT_EQ(spec.target.peak, 49003);
-    const std::vector<float> perfect = dataset.example(Split::Train, 1)->targets;
+    const auto example = dataset.example(Split::Train, 1);
+    std::vector<float> perfect = example->targets;
     EXPECT_THAT(perfect, testing::Each(FloatNear(0, 3)));
-    const Image result =
-        task_definition(spec.task).result({.values = perfect}, spec, *dataset.example(Split::Train, 1));
+    example->target_scaling.undo(perfect, 1);
+    const Image result = task_definition(spec.task).result({.values = perfect}, spec, *example);
     write_image(at("out" + result_extension(result)), result);
     EXPECT_THAT(read_image(at("out.png")).values, ElementsAre(50000, 50001, 50002, 50003));
   }

@@ -1,7 +1,11 @@
 #include <tapeline/ops.h>
 #include <tapeline/predictor.h>
+#include <tapeline/random.h>
+
+#include <future>
 
 #include "tests/train/project.h"
+#include "train/config/engine_settings.h"
 #include "train/inference/inference.h"
 #include "train/inference/tiling.h"
 
@@ -31,6 +35,12 @@ class Blur : public Model {
 };
 
 DataSpec regression_spec(int dims) { return {.task = Task::Regression, .dims = dims, .target = {.channels = 1}}; }
+
+/// The model's own outputs for an image that takes no step.
+std::vector<float> outputs_of(Model& model, const Image& image, const PredictOptions& options = {}) {
+  const Example input{.image = image, .route = Route::unchanged(image.size)};
+  return Inference(model, regression_spec(image.size.size()), options).run(input).values;
+}
 
 DataSpec segmentation_spec(int64_t classes) {
   DataSpec spec;
@@ -66,8 +76,8 @@ TEST(Tiles, LeaveNoSeams) {
   for (const Shape& size : {Shape{101, 87}, Shape{37, 50, 43}}) {
     Blur blur(size.size(), 3);
     const Image image = make_ball(size, 0).first;
-    const std::vector<float> whole = Inference(blur, regression_spec(size.size()), {}).run(image).values;
-    const std::vector<float> tiled = Inference(blur, regression_spec(size.size()), {.tile = {24}}).run(image).values;
+    const std::vector<float> whole = outputs_of(blur, image);
+    const std::vector<float> tiled = outputs_of(blur, image, {.tile = {24}});
     EXPECT_EQ(blur.last_input.back(), 24);
     // Unblended, a tile's border would be off by a third of values near 100.
     EXPECT_THAT(tiled, Pointwise(FloatNear(0.05), whole));
@@ -77,10 +87,9 @@ TEST(Tiles, LeaveNoSeams) {
 TEST(Tiles, FollowTheMemoryLimit) {
   Blur blur(2, 1);
   const Image image = make_ball({400, 500}, 0).first;
-  EXPECT_EQ(Inference(blur, regression_spec(2), {}).run(image).values, image.values);
+  EXPECT_EQ(outputs_of(blur, image), image.values);
   EXPECT_EQ(blur.last_input, (Shape{1, 1, 400, 500}));
-  EXPECT_THAT(Inference(blur, regression_spec(2), {.memory_mib = 2}).run(image).values,
-              Pointwise(FloatNear(1e-3), image.values));
+  EXPECT_THAT(outputs_of(blur, image, {.memory_mib = 2}), Pointwise(FloatNear(1e-3), image.values));
   EXPECT_LT(blur.last_input.product(), image.pixels() / 4);
 }
 
@@ -107,10 +116,10 @@ TEST(Scores, CountFalsePositivesAndLeaveOutBothEmpty) {
 
 TEST(Scores, PsnrIsOfWhatTheFileWouldHold) {
   const DataSpec spec{.task = Task::Regression, .target = {.channels = 1, .type = SampleType::UInt8, .peak = 255}};
-  const Example example{.image = {{1, 2}}, .targets = {0, 100}, .target_scaling = {{55}, {2}}};
+  const Example example{.targets = {55, 255, NAN}};
   // 55 and 255, against 65 and a clamped 255.
-  EXPECT_NEAR(task_definition(spec.task).score({.values = {5.1, 900}}, spec, example).score.value(), 31.141, 1e-3);
-  EXPECT_NEAR(task_definition(spec.task).score({.values = {0, 100}}, spec, example).score.value(), 100, 1e-9);
+  EXPECT_NEAR(task_definition(spec.task).score({.values = {65.2, 1855, 7}}, spec, example).score.value(), 31.141, 1e-3);
+  EXPECT_NEAR(task_definition(spec.task).score({.values = {55, 255, 7}}, spec, example).score.value(), 100, 1e-9);
 }
 
 TEST_F(Predicting, NeedsOnlyTheModelFile) {
@@ -138,7 +147,7 @@ TEST_F(Predicting, EachFileGetsItsOwnResultInOrder) {
 }
 
 TEST_F(Predicting, AveragedFlipsMakeProbabilitiesSymmetric) {
-  const fs::path folder = run("run").folder;
+  const fs::path folder = run("run", {"data.augment.flip=true"}).folder;
   Image image = make_ball({24, 28}, 0).first, turned = image;
   std::reverse(turned.values.begin(), turned.values.end());
   const auto asymmetry = [&](bool average_flips) {
@@ -175,7 +184,150 @@ TEST_F(Predicting, RefusesWhatIsNoModelOrNoInput) {
   EXPECT_THAT([&] { Predictor(folder / "checkpoint.safetensors"); }, Refuses("not a model file"));
   EXPECT_THAT([&] { Predictor(root / "images"); }, Refuses("model.safetensors"));
   EXPECT_THAT([&] { Predictor(folder, {.tile = {8, 8, 8}}); }, Refuses("tile"));
-  EXPECT_THAT([&] { Predictor(folder).predict(make_ball({4, 4, 4}, 0).first); }, Refuses("2-D"));
+  EXPECT_THAT([&] { Predictor(folder).predict(make_ball({4}, 0).first); }, Refuses("2-D"));
+}
+
+TEST(Blending, ResamplesAsAWholeImageWouldAndNoBitDependsOnItsColumns) {
+  constexpr int64_t kChannels = 3;
+  for (int trial = 0; trial < 25; ++trial) {
+    RandomStream random(0, "blend", trial);
+    Shape size, tile;
+    Extents result{};
+    for (int axis = 0; axis < 3; ++axis) {
+      size.push_back(1 + random.below(30));
+      tile.push_back(8 + random.below(12));
+      result[axis] = random.below(3) == 0 ? size[axis] : 1 + random.below(40);
+    }
+    std::vector<float> whole(size.product() * kChannels), outputs;
+    for (float& value : whole) value = static_cast<float>(random.uniform());
+    const TileGrid grid = make_tile_grid(size, tile, 2);
+    int64_t passes = 0;
+    const auto copy_tile = [&](const TileIndex& index) {
+      ++passes;
+      outputs.assign(grid[0].side * grid[1].side * grid[2].side * kChannels, NAN);
+      for (int64_t z = 0; z < grid[0].extent(index[0]); ++z) {
+        for (int64_t y = 0; y < grid[1].extent(index[1]); ++y) {
+          const int64_t row = (grid[0].starts[index[0]] + z) * size[1] + grid[1].starts[index[1]] + y;
+          std::copy_n(&whole[(row * size[2] + grid[2].starts[index[2]]) * kChannels],
+                      grid[2].extent(index[2]) * kChannels,
+                      &outputs[(z * grid[1].side + y) * grid[2].side * kChannels]);
+        }
+      }
+      return std::span<const float>(outputs);
+    };
+    const auto blended = [&](int64_t max_bytes) {
+      std::vector<float> values(pixels_of(result) * kChannels, NAN);
+      const Blender blender(grid, result, kChannels, max_bytes);
+      passes = 0;
+      blender.run(copy_tile, [&](int64_t first, std::span<const float> row) {
+        std::ranges::copy(row, &values[first * kChannels]);
+      });
+      EXPECT_EQ(passes, blender.passes());
+      return values;
+    };
+    const std::vector<float> at_once = blended(INT64_MAX);
+    ASSERT_TRUE(blended(0) == at_once) << trial;
+    resample(whole, as_volume(size), result);
+    ASSERT_TRUE(std::ranges::equal(at_once, whole, [](float a, float b) { return std::abs(a - b) < 1e-5; })) << trial;
+  }
+}
+
+TEST(Blending, HoldsNoMoreThanItMayHoweverLargeTheImage) {
+  const TileGrid grid = make_tile_grid({300, 512, 512}, {64, 64, 64}, 2);
+  EXPECT_GT(Blender(grid, {300, 512, 512}, 100, INT64_MAX).bytes(), int64_t{6} << 30);
+  const Blender bounded(grid, {300, 512, 512}, 100, 512 << 20);
+  EXPECT_LE(bounded.bytes(), 512 << 20);
+  EXPECT_LT(bounded.passes(), 2 * grid[0].count() * grid[1].count() * grid[2].count());
+}
+
+TEST_F(Predicting, AveragesOnlyTheFlipsOfTraining) {
+  const auto flips = [&](const Strings& overrides) {
+    return DataSpec::for_config(config(overrides), DataSpec::kFormat).flips;
+  };
+  EXPECT_THAT(flips({"data.augment.flip_width=true"}), testing::ElementsAre(0, 2));
+  EXPECT_THAT(flips({"data.augment.rotate90=true"}), testing::ElementsAre(0, 3));
+  EXPECT_THAT(flips({"data.augment={rotate90: on, flip_width: on}", "model.dims=3", "data.patch=auto"}),
+              testing::ElementsAre(0, 2, 4, 6));
+  const fs::path folder = run("run").folder;
+  const Prediction averaged =
+      Predictor(folder, {.average_flips = true, .probabilities = true}).predict(root / "images/0.png");
+  EXPECT_EQ(averaged.probabilities.values,
+            Predictor(folder, {.probabilities = true}).predict(root / "images/0.png").probabilities.values);
+  EXPECT_THAT(averaged.warnings, testing::ElementsAre(testing::HasSubstr("without flips")));
+}
+
+TEST_F(Predicting, AFlatModelTakesEachFrameAsAnImageOfItsOwn) {
+  for (const char* task : {"segmentation", "regression"}) {
+    Predictor predictor(run(task, {std::string("data.task=") + task}).folder);
+    Image stack{{3, 21, 26}};
+    std::vector<float> expected;
+    for (int index = 0; index < 3; ++index) {
+      Image frame = make_ball({21, 26}, index).first;
+      for (float& value : frame.values) value /= static_cast<float>(1 + index);
+      stack.values.insert(stack.values.end(), frame.values.begin(), frame.values.end());
+      std::ranges::copy(predictor.predict(frame).result.values, std::back_inserter(expected));
+    }
+    const Image result = predictor.predict(stack).result;
+    EXPECT_EQ(result.size, stack.size);
+    EXPECT_EQ(result.values, expected);
+  }
+}
+
+TEST_F(Predicting, PixelsWithoutDataAreMarkedAndTheirValueChangesNothing) {
+  for (const char* task : {"segmentation", "regression"}) {
+    Predictor predictor(run(task, {std::string("data.task=") + task}).folder);
+    const auto with_hole = [&](float nodata) {
+      Image image = make_ball({24, 28}, 0).first;
+      image.type = SampleType::Float32;
+      image.nodata = nodata;
+      std::fill_n(image.values.begin(), 30, nodata);
+      return predictor.predict(image).result;
+    };
+    const Image result = with_hole(-9999);
+    EXPECT_EQ(with_hole(NAN).values, result.values);
+    ASSERT_TRUE(result.nodata.has_value());
+    EXPECT_EQ(std::ranges::count(result.values, result.nodata), 30);
+    EXPECT_EQ(result.values[29], result.nodata);
+    EXPECT_FALSE(predictor.predict(root / "images/0.png").result.nodata.has_value());
+    EXPECT_THAT(([&] { predictor.predict(Image{{1, 2}, 1, {0, NAN}}); }), Refuses("not finite", "nodata"));
+  }
+}
+
+TEST_F(Predicting, GoesOnPastBadFilesAndListsThemAll) {
+  const fs::path folder = run("run").folder;
+  for (const char* bad : {"images/2.png", "images/3.png"}) replace_file(root / bad, "");
+  fs::copy(root / "images/0.png", root / std::string(255, 'L'));
+  const Exit predicted = command({"predict", folder, "images", "gone.png", std::string(255, 'L'), "--out", "out"});
+  EXPECT_EQ(predicted.status, 2);
+  for (const char* word : {"2.png", "3.png", "gone.png"}) EXPECT_THAT(predicted.err, testing::HasSubstr(word));
+  EXPECT_EQ(list_images(root / "out").size(), 7);
+
+  fs::remove(root / "masks/7.png");
+  const Exit scored = command({"eval", folder, "--images", "images", "--targets", "masks"});
+  EXPECT_EQ(scored.status, 2);
+  for (const char* word : {"2.png", "3.png", "7.png"}) EXPECT_THAT(scored.err, testing::HasSubstr(word));
+  EXPECT_THAT(scored.out, testing::HasSubstr("Mean foreground Dice"));
+}
+
+TEST_F(Predicting, ReplacesOnlyItsOwnUneditedResults) {
+  const fs::path first = run("first").folder, second = run("second", {"seed=1", "train.steps=1"}).folder;
+  EXPECT_THAT([&] { Predictor(first / "model.safetensors").predict_files({root / "images"}, root / "masks"); },
+              Refuses("data of the run"));
+  for (const std::string extension : {".png", ".tif", ".nii.gz", ".nrrd", ".mha"}) {
+    const fs::path input = root / ("a" + extension), result = root / "out" / input.filename();
+    write_image(input, make_ball({24, 28}, 0).first);
+    const auto predict = [&](const fs::path& model) {
+      Predictor(model, {.probabilities = true}).predict_files({input}, root / "out");
+      return read_file(result);
+    };
+    EXPECT_NE(predict(first), predict(second)) << extension;
+    Image edited = read_image(result);
+    edited.values[0] = 255 - edited.values[0];
+    write_image(result, edited);
+    const std::string bytes = read_file(result);
+    EXPECT_THAT([&] { predict(first); }, Refuses(result.string(), "is kept"));
+    EXPECT_EQ(read_file(result), bytes);
+  }
 }
 
 }  // namespace

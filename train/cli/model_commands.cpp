@@ -50,7 +50,7 @@ Predictor parse_predictor(Arguments& arguments, const std::function<void(Predict
   declare_own(options);
   arguments.add("--tile", "SIZE", tile, "Such as 512 or 64x96x96. Default: the largest that --memory allows");
   arguments.add("--memory", "MIB", memory, "The limit for one image and the work on it. Default: 1536");
-  arguments.flag("--average-flips", options.average_flips, "Average over mirrored inputs: 4 passes in 2-D, 8 in 3-D");
+  arguments.flag("--average-flips", options.average_flips, "Average over the mirror images that training used");
   arguments.add("--device", "DEVICE", device, "cpu (the default), cuda or cuda:N");
   arguments.add("--precision", "DTYPE", options.precision, "float32 (the default), bfloat16, float16 or mixed");
   arguments.add("--plugin", "LIBRARY", plugins, "A plugin to load; may be repeated");
@@ -114,23 +114,45 @@ int predict_command(Arguments& arguments) {
   });
   if (out.empty()) fail<InputError>("--out must name a folder");
   Console console;
-  const auto written = predictor.predict_files({inputs.begin(), inputs.end()}, out, console);
-  if (arguments.json) return print_json({{"results", written}});
-  fmt::print("Wrote {} result{} to {}\n", written.size(), written.size() == 1 ? "" : "s", out);
-  return kDone;
+  const auto report = [&](const BatchError::Outcome& outcome) {
+    const size_t count = outcome.written.size();
+    if (arguments.json) return print_json({{"results", outcome.written}, {"failures", outcome.failures}});
+    fmt::print("Wrote {} result{} to {}\n", count, count == 1 ? "" : "s", out);
+    return int{kDone};
+  };
+  try {
+    return report({.written = predictor.predict_files({inputs.begin(), inputs.end()}, out, console)});
+  } catch (const BatchError& error) {
+    report(error.outcome());
+    throw;
+  }
 }
 
 int eval_command(Arguments& arguments) {
-  std::string images, targets;
+  Words images;
+  std::string targets, scored;
   Predictor predictor = parse_predictor(arguments, [&](PredictOptions&) {
-    arguments.add("--images", "DIR", images, "A folder of images", Arguments::kRequired);
-    arguments.add("--targets", "DIR", targets, "A folder of their masks or target images", Arguments::kRequired);
+    arguments.add("--images", "DIR", images, "A folder of images, or a pattern with {id}; several give the channels",
+                  Arguments::kRequired);
+    arguments.add("--targets", "DIR", targets, "A folder of their masks or target images, or a pattern",
+                  Arguments::kRequired);
+    arguments.add("--scored", "DIR", scored, "Masks whose pixels that are not 0 alone count");
   });
   Console console;
-  const Evaluation evaluation = predictor.evaluate({images, targets}, console);
-  if (arguments.json) return print_json(as_json(evaluation));
-  print(evaluation);
-  return kDone;
+  const auto report = [&](const BatchError::Outcome& outcome) {
+    Json json = outcome.evaluation.images.empty() ? Json::object() : as_json(outcome.evaluation);
+    json["failures"] = outcome.failures;
+    if (arguments.json) return print_json(json);
+    if (!outcome.evaluation.images.empty()) print(outcome.evaluation);
+    return int{kDone};
+  };
+  try {
+    return report(
+        {.evaluation = predictor.evaluate({images[0], targets, {images.begin() + 1, images.end()}, scored}, console)});
+  } catch (const BatchError& error) {
+    report(error.outcome());
+    throw;
+  }
 }
 
 }  // namespace tapeline::cli

@@ -8,11 +8,8 @@
 namespace tapeline {
 namespace {
 
-// A picture is a volume of depth 1.
-using Index = std::array<int64_t, 3>;
+using Index = Extents;
 using Point = std::array<double, 3>;
-
-Index as_volume(const Shape& size) { return {size.size() == 3 ? size[0] : 1, size[size.size() - 2], size.back()}; }
 
 /// The box of source pixels that a patch shows, and which way round.
 struct Window {
@@ -31,10 +28,14 @@ struct Window {
   int64_t offset(const Index& at) const { return (at[0] * source[1] + at[1]) * source[2] + at[2]; }
 };
 
-Window place_window(const Shape& source, const Shape& patch, const AugmentConfig& augment,
+Window place_window(const Example& example, const Shape& patch, const AugmentConfig& augment,
                     std::optional<int64_t> anchor, RandomStream& random) {
-  Window w{as_volume(source), as_volume(patch)};
-  if (const int64_t turns = augment.rotate90 ? random.below(4) : 0; turns > 0) {
+  Window w{as_volume(example.image.size), as_volume(patch)};
+  int64_t turns = augment.rotate90 ? random.below(4) : 0;
+  // A quarter turn would stretch things whose pixels are not square.
+  const Point& lengths = example.route.proportions;
+  if (std::max(lengths[1], lengths[2]) > 1.2 * std::min(lengths[1], lengths[2])) turns &= 2;
+  if (turns > 0) {
     if (turns != 2) w.axis = {0, 2, 1};
     w.direction = {1, turns <= 2 ? -1 : 1, turns >= 2 ? -1 : 1};
   }
@@ -86,8 +87,8 @@ void copy_window(const Window& w, const T* from, std::span<T> to, T padding) {
   }
 }
 
-/// The rows of a matrix that turns about each axis, and zooms.
-std::array<Point, 3> random_matrix(const AugmentConfig& augment, int dims, RandomStream& random) {
+/// The rows of a matrix that turns about each axis, and zooms, for pixels of these lengths.
+std::array<Point, 3> random_matrix(const AugmentConfig& augment, int dims, const Point& lengths, RandomStream& random) {
   const double zoom = random_factor(augment.scale, random);
   std::array<Point, 3> m = {{{zoom, 0, 0}, {0, zoom, 0}, {0, 0, zoom}}};
   for (int axis = 0; axis < (dims == 3 ? 3 : 1); ++axis) {
@@ -96,6 +97,7 @@ std::array<Point, 3> random_matrix(const AugmentConfig& augment, int dims, Rando
     Point &u = m[(axis + 1) % 3], &v = m[(axis + 2) % 3];
     for (int j = 0; j < 3; ++j) v[j] = sin * std::exchange(u[j], cos * u[j] - sin * v[j]) + cos * v[j];
   }
+  for (int i = 0; i < 9; ++i) m[i / 3][i % 3] *= lengths[i % 3] / lengths[i / 3];
   return m;
 }
 
@@ -105,7 +107,8 @@ class Bend {
   static constexpr int kNodes = 5;
   using Row = std::array<Point, kNodes>;
 
-  Bend(const Window& w, double deviation, RandomStream& random) {
+  /// `deviation` counts the shortest of the pixels' `lengths`. A 2-D patch stays within its slice.
+  Bend(const Window& w, int dims, const Point& lengths, double deviation, RandomStream& random) {
     for (int i = 0; i < 3; ++i) {
       for (int64_t at = 0; at < w.patch[i]; ++at) {
         const double place = static_cast<double>(at * (kNodes - 1)) / static_cast<double>(w.patch[i]),
@@ -115,7 +118,8 @@ class Bend {
     }
     for (int node = 0; deviation > 0 && node < (w.patch[0] > 1 ? kNodes : 1) * kNodes * kNodes; ++node) {
       for (int a = 0; a < 3; ++a)
-        grid_[node / kNodes][node % kNodes][a] = w.source[a] > 1 ? deviation * random.normal() : 0;
+        grid_[node / kNodes][node % kNodes][a] =
+            w.source[a] > 1 && a >= 3 - dims ? deviation / lengths[a] * random.normal() : 0;
     }
   }
 
@@ -160,7 +164,7 @@ struct Taps {
       const double at = std::clamp(point[a], 0.0, last);
       low[a] = static_cast<int64_t>(at);
       weight[a] = static_cast<float>(at - static_cast<double>(low[a]));
-      step[a] = at < last ? w.offset({a == 0, a == 1, a == 2}) : 0;
+      step[a] = weight[a] > 0 ? w.offset({a == 0, a == 1, a == 2}) : 0;
       nearest[a] = low[a] + (weight[a] >= 0.5F ? 1 : 0);
     }
     return true;
@@ -184,8 +188,8 @@ bool draws_warp(const AugmentConfig& augment, RandomStream& random) {
 
 void warp_window(const Window& w, const Example& example, const AugmentConfig& augment, RandomStream& random,
                  const Patch& patch) {
-  const std::array<Point, 3> matrix = random_matrix(augment, patch.size.size(), random);
-  const Bend bend(w, augment.elastic, random);
+  const std::array<Point, 3> matrix = random_matrix(augment, patch.size.size(), example.route.proportions, random);
+  const Bend bend(w, patch.size.size(), example.route.proportions, augment.elastic, random);
   std::ranges::fill(patch.image, 0);
   std::ranges::fill(patch.labels, kIgnoredLabel);
   std::ranges::fill(patch.targets, 0);
@@ -220,7 +224,7 @@ void warp_window(const Window& w, const Example& example, const AugmentConfig& a
 
 void cut_patch(const Example& example, const AugmentConfig& augment, std::optional<int64_t> anchor,
                RandomStream& random, const Patch& patch) {
-  const Window window = place_window(example.image.size, patch.size, augment, anchor, random);
+  const Window window = place_window(example, patch.size, augment, anchor, random);
   if (draws_warp(augment, random)) return warp_window(window, example, augment, random, patch);
   copy_window(window, example.image.values.data(), patch.image, 0.0F);
   copy_window(window, example.labels.data(), patch.labels, kIgnoredLabel);

@@ -28,12 +28,12 @@ const std::array<float, kNormals>& normals() {
   return table;
 }
 
-/// Calls `change(value)` for one channel's values outside the padding.
+/// Calls `change(value)` for one channel's values outside the padding that have data.
 template <class Change>
 void for_channel(std::span<float> values, std::span<const uint8_t> inside, size_t channel, Change change) {
   const size_t channels = values.size() / inside.size();
   for (size_t i = 0; i < inside.size(); ++i) {
-    if (inside[i] != 0) change(values[i * channels + channel]);
+    if (inside[i] != 0 && !std::isnan(values[i * channels + channel])) change(values[i * channels + channel]);
   }
 }
 

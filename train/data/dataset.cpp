@@ -3,17 +3,21 @@
 #include <xxhash.h>
 
 #include <mutex>
+#include <semaphore>
 
 #include "framework/base/check.h"
 #include "framework/base/layout.h"
 #include "framework/base/text.h"
 #include "train/data/augment.h"
+#include "train/data/fit_steps.h"
 #include "train/data/split.h"
 
 namespace tapeline {
 namespace {
 
-constexpr int64_t kForegroundPixelsKept = 256;
+constexpr int64_t kPixelsKept = 256;
+/// Files are read several at a time within the cache's bound, or else within this.
+constexpr int64_t kLeastReadingBytes = 256 << 20;
 
 void check_against_config(const DataSpec& spec, const Config& config, Findings& findings) {
   const int64_t needed = spec.out_channels();
@@ -55,8 +59,62 @@ void measure_sizes(const std::vector<DataFile>& files, DataSummary& summary) {
   }
 }
 
-int64_t example_bytes(const DataSpec& spec, const Shape& size) {
-  return size.product() * (4 * spec.in_channels + (spec.learns_labels() ? 2 : 4 * spec.target.channels));
+int64_t example_bytes(const DataSpec& spec, const Route& route, bool training) {
+  return pixels_of(route.resampled) * 4 * spec.in_channels +
+         pixels_of(training ? route.resampled : route.turned) * (spec.learns_labels() ? 2 : 4 * spec.target.channels);
+}
+
+/// Beside the example: a decoder's own copy, the target as it was read, and a copy for a turn or a pass of resampling.
+int64_t decoding_bytes(const DataSpec& spec, const Surveyed& pair, const Route& route) {
+  const int64_t image = 4 * spec.in_channels * pixels_of(route.turned);
+  const int64_t copy = route.resampled != route.turned
+                           ? std::max(image, 4 * spec.in_channels * pixels_of(route.resampled))
+                       : route.turn != Turn() ? image
+                                              : 0;
+  return std::max(pair.bytes / 4 + pair.bytes - 4 * pair.channels * pair.size.product(), copy);
+}
+
+/// Adds what a case's values do not tell. Where that is nothing, the digest is the same as in format 1.
+uint64_t digest_with_meaning(const Surveyed& pair, const Route& route) {
+  std::vector<int64_t> meaning;
+  for (const auto& entry : pair.mask.counts) {
+    const auto* index = std::get_if<int64_t>(&entry.first);
+    if (index == nullptr || *index < 0 || *index >= std::ssize(pair.mask.palette)) continue;
+    meaning.insert(meaning.end(), pair.mask.palette[*index].begin(), pair.mask.palette[*index].end());
+  }
+  if (route.turn != Turn() || route.resampled != route.turned || route.proportions != Route().proportions) {
+    for (int i = 0; i < 3; ++i) {
+      meaning.insert(meaning.end(), {route.turn.axis[i], route.turn.reversed[i] ? 1 : 0, route.resampled[i],
+                                     static_cast<int64_t>(route.proportions[i] * 256)});
+    }
+  }
+  return meaning.empty() ? pair.digest : XXH64(meaning.data(), meaning.size() * sizeof(int64_t), pair.digest);
+}
+
+void check_scored(const std::vector<Surveyed>& pairs, Findings& findings) {
+  std::vector<std::string> names;
+  bool can_learn = false;
+  for (const Surveyed& pair : pairs) {
+    if (pair.scored_pixels == 0) names.push_back(pair.files.name);
+    can_learn = can_learn || (pair.training && pair.scored_pixels > 0);
+  }
+  if (!can_learn && findings.problems.empty()) {
+    findings.problems.emplace_back(
+        "no training case has a scored pixel: check data.ignore, data.nodata and the scored masks");
+  } else if (!names.empty()) {
+    findings.warnings.push_back("some cases have no scored pixel, and take no part in training or scores: " +
+                                join(names, ", ", 5));
+  }
+}
+
+/// A mask's scored pixels are those that its classes take.
+void count_scored(std::vector<Surveyed>& pairs, const ClassMap& classes) {
+  for (Surveyed& pair : pairs) {
+    const auto is_ignored = [&](const auto& entry) {
+      return classes.label_of(entry.first, pair.mask.palette) == kIgnoredLabel;
+    };
+    if (!pair.mask.counts.empty() && std::ranges::all_of(pair.mask.counts, is_ignored)) pair.scored_pixels = 0;
+  }
 }
 
 /// Evenly spaced among each class's pixels.
@@ -66,11 +124,23 @@ std::vector<std::vector<int64_t>> find_foreground(const std::vector<int16_t>& la
   std::vector<std::vector<int64_t>> pixels(classes);
   for (int64_t i = 0; i < std::ssize(labels); ++i) {
     const int16_t label = labels[i];
-    if (label > 0 && seen[label]++ * kForegroundPixelsKept >= std::ssize(pixels[label]) * total[label])
+    if (label > 0 && seen[label]++ * kPixelsKept >= std::ssize(pixels[label]) * total[label])
       pixels[label].push_back(i);
   }
   std::erase_if(pixels, [](const auto& some) { return some.empty(); });
   return pixels;
+}
+
+void prepare_for_sampling(Example& example, const DataConfig& config, int64_t classes) {
+  example.move_targets_to_model();
+  example.missing = std::vector<bool>();
+  if (changes_intensity(config.augment)) example.statistics = measure_channels(example.image);
+  if (config.foreground_share > 0) example.foreground = find_foreground(example.labels, classes);
+  if (std::ranges::count(example.labels, kIgnoredLabel) > 0 ||
+      std::ranges::any_of(example.targets, [](float value) { return std::isnan(value); })) {
+    example.scored =
+        spread_over(example.image.pixels(), kPixelsKept, [&](int64_t pixel) { return example.is_scored(pixel); });
+  }
 }
 
 }  // namespace
@@ -78,7 +148,7 @@ std::vector<std::vector<int64_t>> find_foreground(const std::vector<int16_t>& la
 /// Keeps the first examples that fit. Every epoch visits every file, so evicting one for another would gain nothing.
 class Dataset::Cache {
  public:
-  explicit Cache(const DataConfig& config) : config(config), free_bytes_(config.cache_mib << 20) {}
+  Cache(const DataConfig& config, int readers) : config(config), readers(readers), limit_(config.cache_mib << 20) {}
 
   std::shared_ptr<const Example> find(const DataFile* file) {
     const std::scoped_lock lock(mutex_);
@@ -86,37 +156,51 @@ class Dataset::Cache {
     return found != kept_.end() ? found->second : latest_.first == file ? latest_.second : nullptr;
   }
 
-  void offer(const DataFile* file, const std::shared_ptr<const Example>& example, int64_t bytes) {
+  void offer(const DataFile* file, const std::shared_ptr<const Example>& example) {
     const std::scoped_lock lock(mutex_);
-    if (bytes > free_bytes_) {
+    if (bytes_ + file->bytes > limit_) {
       latest_ = {file, example};
     } else if (kept_.emplace(file, example).second) {
-      free_bytes_ -= bytes;
+      bytes_ += file->bytes;
     }
   }
 
+  int64_t limit() {
+    const std::scoped_lock lock(mutex_);
+    return limit_;
+  }
+
+  void lower_limit(int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    limit_ = std::clamp<int64_t>(bytes, 0, limit_);
+    for (; bytes_ > limit_; kept_.erase(kept_.begin())) bytes_ -= kept_.begin()->first->bytes;
+  }
+
   const DataConfig config;
+  /// A thread holds one while it decodes a file.
+  std::counting_semaphore<> readers;
 
  private:
   std::mutex mutex_;
-  int64_t free_bytes_;
+  int64_t limit_;
+  int64_t bytes_ = 0;
   std::map<const DataFile*, std::shared_ptr<const Example>> kept_;
   /// So that a single file larger than the cache is not read for every patch.
   std::pair<const DataFile*, std::shared_ptr<const Example>> latest_;
 };
 
-Dataset::Dataset(const Config& config, const TaskTargets& task, int threads)
-    : task_(&task), cache_(std::make_unique<Cache>(config.data)) {
-  spec_ = {.task = config.data.task,
-           .dims = static_cast<int>(config.model.dims),
-           .normalization = config.data.normalize,
-           .classes = ClassMap::of(config.data)};
+Dataset::Dataset(const Config& config, const TaskTargets& task, int threads, int format)
+    : task_(&task), spec_(DataSpec::for_config(config, format)) {
   Findings findings;
-  const std::vector<Surveyed> pairs = survey(find_pairs(config.data, findings), spec_, task, threads, findings);
+  const Readers readers{threads, std::max(config.data.cache_mib << 20, kLeastReadingBytes)};
+  std::vector<Surveyed> pairs = survey(find_pairs(config.data, findings), spec_, task, readers, findings);
   if (!pairs.empty()) {
     spec_.in_channels = choose_channels(pairs, config, findings);
+    fit_steps(pairs, config, spec_, findings);
     task.fit(pairs, config, spec_, findings);
     check_against_config(spec_, config, findings);
+    count_scored(pairs, spec_.classes);
+    check_scored(pairs, findings);
     if (spec_.dims == 3 && std::ranges::all_of(pairs, [](const Surveyed& pair) { return pair.size[0] == 1; })) {
       findings.problems.push_back(fmt::format("{} is 3, but every image in {} has a single slice",
                                               config.where("model.dims"), config.data.train.images.string()));
@@ -124,16 +208,12 @@ Dataset::Dataset(const Config& config, const TaskTargets& task, int threads)
   }
   findings.fail_on_problems();
 
-  uint64_t digest = 0;
-  summary_.class_pixels.resize(spec_.classes.size());
-  for (const Surveyed& pair : pairs) {
-    files_[pair.training ? 0 : 1].push_back(
-        {pair.files, pair.size, count_classes(pair, spec_.classes, summary_), pair.digest});
-    summary_.bytes += example_bytes(spec_, pair.size);
-    digest = XXH64(&pair.digest, sizeof pair.digest, digest + (pair.training ? 0 : 1));
-  }
-  summary_.digest = fmt::format("{:016x}", digest);
-  measure_sizes(files(Split::Train), summary_);
+  add_files(pairs);
+  const int64_t largest = std::ranges::max_element(pairs, {}, &Surveyed::bytes)->bytes;
+  readers_ = readers.count(largest);
+  survey_bytes_ = std::min<int64_t>(readers_, std::ssize(pairs)) * (largest + largest / 4);
+  fit_ct(pairs, task, readers_, spec_);
+  cache_ = std::make_unique<Cache>(config.data, readers_);
 
   warn_of_leaks(pairs, findings);
   std::vector<std::string> absent;
@@ -152,25 +232,68 @@ Dataset::Dataset(const Config& config, const TaskTargets& task, int threads)
 
 Dataset::~Dataset() = default;
 
+void Dataset::add_files(const std::vector<Surveyed>& pairs) {
+  uint64_t digest = 0;
+  summary_.class_pixels.resize(spec_.classes.size());
+  for (const Surveyed& pair : pairs) {
+    const Route route = spec_.steps.plan(pair.pose);
+    const Shape size = Shape{route.resampled[0], route.resampled[1], route.resampled[2]}.from(
+        spec_.dims == 3 || spec_.steps.slices ? 0 : 1);
+    const int64_t bytes = example_bytes(spec_, route, pair.training);
+    files_[pair.training ? 0 : 1].push_back({pair.files, size, count_classes(pair, spec_.classes, summary_),
+                                             pair.scored_pixels > 0, pair.digest, route, bytes});
+    summary_.bytes += bytes;
+    decoding_bytes_ = std::max(decoding_bytes_, decoding_bytes(spec_, pair, route));
+    const uint64_t own = spec_.format == 1 ? pair.digest : digest_with_meaning(pair, route);
+    digest = XXH64(&own, sizeof own, digest + (pair.training ? 0 : 1));
+  }
+  summary_.digest = fmt::format("{:016x}", digest);
+  measure_sizes(files(Split::Train), summary_);
+}
+
+Example Dataset::read_example(const DataFile& file) const {
+  RawCase raw = spec_.read_case(file);
+  if (raw.digest == file.digest) {
+    Example example = spec_.make_example(std::move(raw), file, *task_);
+    if (example.route.turn == file.route.turn && example.route.resampled == file.route.resampled) return example;
+  }
+  fail<InputError>("{} or {} has changed since the run began", file.images[0].string(), file.targets[0].string());
+}
+
 std::shared_ptr<const Example> Dataset::example(Split split, int64_t index) const {
   const DataFile& file = files(split).at(index);
   if (auto cached = cache_->find(&file)) return cached;
-  RawCase pair = spec_.read_case(file);
-  if (digest_of(pair) != file.digest)
-    fail<InputError>("{} or {} has changed since the run began", file.images[0].string(), file.targets[0].string());
-  const auto example = std::make_shared<Example>(spec_.make_example(std::move(pair), file, *task_));
-  if (split == Split::Train) {
-    if (changes_intensity(cache_->config.augment)) example->statistics = measure_channels(example->image);
-    if (cache_->config.foreground_share > 0)
-      example->foreground = find_foreground(example->labels, spec_.classes.size());
-  }
-  cache_->offer(&file, example, example_bytes(spec_, file.size));
+  cache_->readers.acquire();
+  const std::unique_ptr<Cache, void (*)(Cache*)> releases(cache_.get(), [](Cache* cache) { cache->readers.release(); });
+  if (auto cached = cache_->find(&file)) return cached;  // The thread before may have read it.
+  const auto example = std::make_shared<Example>(read_example(file));
+  if (split == Split::Train) prepare_for_sampling(*example, cache_->config, spec_.classes.size());
+  cache_->offer(&file, example);
   return example;
+}
+
+int64_t Dataset::samples_per_epoch() const {
+  int64_t samples = 0;
+  for (const DataFile& file : files(Split::Train)) samples += spec_.steps.slices ? file.size[0] : 1;
+  return samples;
+}
+
+void Dataset::limit_cache(int64_t bytes) const { cache_->lower_limit(bytes); }
+
+DataMemory Dataset::memory(int threads) const {
+  int64_t largest = 0;
+  for (const std::vector<DataFile>& split : files_) {
+    for (const DataFile& file : split) largest = std::max(largest, file.bytes);
+  }
+  // What the cache does not keep is held by the threads that use it, and as the latest that was read.
+  const int64_t unkept = summary_.bytes > cache_->limit() ? (threads + 1) * largest : 0;
+  return {std::min(summary_.bytes, cache_->limit()), std::min(threads, readers_) * decoding_bytes_ + unkept,
+          survey_bytes_};
 }
 
 Shape Dataset::auto_patch(int64_t stride) const {
   TAPELINE_CHECK(stride > 0, "auto_patch: the stride must be positive, not {}", stride);
-  Shape patch = summary_.median;
+  Shape patch = summary_.median.from(spec_.steps.slices ? 1 : 0);
   // At least two strides, so that the coarsest level's norms see more than one value.
   for (int64_t& extent : patch) extent = std::max<int64_t>(2, divide_up(extent, stride)) * stride;
   while (patch.product() > (spec_.dims == 2 ? 256 * 256 : 64 * 64 * 64)) {

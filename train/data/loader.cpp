@@ -8,6 +8,12 @@
 #include "framework/base/check.h"
 
 namespace tapeline {
+namespace {
+
+/// One for each thread, one that is in use and one that is ready.
+int slot_count(int threads) { return threads + 2; }
+
+}  // namespace
 
 /// Micro-batch n is made in slot n modulo their number, once the user has let go of that slot's last.
 struct Loader::State {
@@ -63,13 +69,18 @@ struct Loader::State {
 Loader::Loader(Sampler sampler, int64_t micro_batch_size, Positions positions, int threads)
     : state_(std::make_unique<State>()) {
   TAPELINE_CHECK(threads > 0, "Loader: needs at least one thread, not {}", threads);
-  state_->slots.resize(threads + 2);
+  state_->slots.resize(slot_count(threads));
   const auto work = [state = state_.get(), sampler = std::move(sampler), micro_batch_size,
                      positions = std::move(positions)] { state->work(sampler, micro_batch_size, positions); };
   for (int i = 0; i < threads; ++i) state_->threads.emplace_back(work);
 }
 
 Loader::~Loader() = default;
+
+int64_t Loader::bytes(const DataSpec& spec, const Shape& patch, int64_t micro_batch_size, int threads) {
+  const int64_t per_pixel = 4 * spec.in_channels + (spec.learns_labels() ? 2 : 4 * spec.target.channels + 1);
+  return slot_count(threads) * micro_batch_size * patch.product() * per_pixel;
+}
 
 const Batch& Loader::next() {
   State& state = *state_;

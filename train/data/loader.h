@@ -16,6 +16,9 @@ class Loader {
   Loader(Sampler sampler, int64_t micro_batch_size, Positions positions, int threads = 1);
   ~Loader();
 
+  /// What a loader with so many threads holds.
+  static int64_t bytes(const DataSpec& spec, const Shape& patch, int64_t micro_batch_size, int threads);
+
   /// Waits for the next micro-batch, which stays valid until the next call. Rethrows what making it threw.
   const Batch& next();
 

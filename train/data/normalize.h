@@ -5,28 +5,72 @@
 
 #include <span>
 
+/// The third step: from a file's units to a model's. NaN stands for no data, and stays NaN.
 namespace tapeline {
 
-/// Between a file's units and a model's, for each channel: model = (file - offset) / scale.
+/// model = (file - offset) / scale, for each channel. A stack whose frames are scaled one by one has the channels of
+/// each frame in turn.
 struct Scaling {
   std::vector<double> offset;
   std::vector<double> scale;
 
   /// Both work in place, on channels-last values.
-  void apply(std::span<float> values) const;
-  void undo(std::span<float> values) const;
+  void apply(std::span<float> values, int64_t channels) const;
+  void undo(std::span<float> values, int64_t channels) const;
 
   bool operator==(const Scaling&) const = default;
 };
 
+/// Of the values that are not NaN. All 0 if there are none.
 struct ChannelStatistics {
   double mean = 0;
   double deviation = 0;
   double low = 0;
   double high = 0;
+  int64_t count = 0;
 };
 
-std::vector<ChannelStatistics> measure_channels(const Image& image);
-Scaling measure_scaling(const Image& image, Normalization method);
+std::vector<ChannelStatistics> measure_channels(std::span<const float> values, int64_t channels);
+inline std::vector<ChannelStatistics> measure_channels(const Image& image) {
+  return measure_channels(image.values, image.channels);
+}
+/// Of the values of all the parts together.
+ChannelStatistics pooled(std::span<const ChannelStatistics> parts);
+/// Interpolates between neighbours in rank, as NumPy does. Reorders `values`.
+double percentile(std::vector<float>& values, double share);
+
+/// Where one channel's values lay in the training images.
+struct ValueRange {
+  /// The least and the greatest of the images' lowest values, and the same of their highest.
+  std::array<double, 2> lows{};
+  std::array<double, 2> highs{};
+
+  bool operator==(const ValueRange&) const = default;
+};
+
+/// Whether a method takes its numbers from each image.
+inline bool is_per_image(Normalization method) {
+  return method == Normalization::ZScore || method == Normalization::Percentile;
+}
+
+struct Normalizer {
+  static constexpr double kSmallestScaleInFormat1 = 1e-8;
+
+  /// One for each channel. `dataset`, `ct` and `imagenet` hold the numbers that they stand for.
+  std::vector<ChannelNormalization> channels = {{}};
+  /// Stands in for the deviation of a flat image.
+  double smallest_scale = 1e-300;
+  /// For `imagenet`: the value of white in images that have neither 8 nor 16 bits.
+  double white = 1;
+  /// One for each channel, if they are known.
+  std::vector<ValueRange> ranges;
+
+  /// Normalises an image in place, in `frames` equal parts, and gives the scaling that it used after clipping.
+  Scaling apply(Image& image, int64_t frames) const;
+  /// Whether a channel's values are unlike the training's in a way that its method does not make up for.
+  bool is_unlike(size_t channel, const ChannelStatistics& values, SampleType type) const;
+
+  bool operator==(const Normalizer&) const = default;
+};
 
 }  // namespace tapeline

@@ -10,8 +10,8 @@ namespace {
 int64_t shuffled(int64_t index, int64_t count, RandomStream random) {
   constexpr int kRounds = 48;
   for (int round = 0; round < kRounds; ++round) {
-    const int64_t partner = (random.below(count) + count - index) % count;
-    if (RandomStream(random.bits64(), "swap", std::max(index, partner)).bits32() % 2 == 1) index = partner;
+    const int64_t other = (random.below(count) + count - index) % count;
+    if (RandomStream(random.bits64(), "swap", std::max(index, other)).bits32() % 2 == 1) index = other;
   }
   return index;
 }
@@ -19,6 +19,32 @@ int64_t shuffled(int64_t index, int64_t count, RandomStream random) {
 template <class T>
 std::span<T> part(std::vector<T>& values, int64_t slot, int64_t size) {
   return values.empty() ? std::span<T>() : std::span(values).subspan(slot * size, size);
+}
+
+bool has_scored_pixel(const Patch& patch) {
+  if (!patch.labels.empty())
+    return std::ranges::any_of(patch.labels, [](int16_t label) { return label != kIgnoredLabel; });
+  const size_t channels = patch.targets.size() / patch.inside.size();
+  for (size_t pixel = 0; pixel < patch.inside.size(); ++pixel) {
+    if (patch.inside[pixel] != 0 && !std::isnan(patch.targets[pixel * channels])) return true;
+  }
+  return false;
+}
+
+/// No NaN may reach the model or the loss.
+void clear_nodata(const Patch& patch) {
+  for (float& value : patch.image) value = std::isnan(value) ? 0 : value;
+  const size_t channels = patch.targets.size() / patch.inside.size();
+  for (size_t pixel = 0; channels > 0 && pixel < patch.inside.size(); ++pixel) {
+    if (!std::isnan(patch.targets[pixel * channels])) continue;
+    std::fill_n(&patch.targets[pixel * channels], channels, 0);
+    patch.inside[pixel] = 0;
+  }
+}
+
+template <class T>
+const T& pick(const std::vector<T>& values, RandomStream& random) {
+  return values[random.below(std::ssize(values))];
 }
 
 }  // namespace
@@ -30,6 +56,7 @@ Sampler::Sampler(const Dataset& dataset, const DataConfig& config, const Shape& 
   const std::vector<DataFile>& files = dataset.files(Split::Train);
   for (int64_t i = 0; i < std::ssize(files); ++i) {
     if (files[i].has_foreground) files_with_foreground_.push_back(i);
+    if (files[i].has_scored) files_with_scored_.push_back(i);
   }
 }
 
@@ -43,8 +70,9 @@ int64_t Sampler::file_at(int64_t position) const {
   const int64_t count = std::ssize(files);
   int64_t index = position % count;
   if (config_.shuffle) index = shuffled(index, count, RandomStream(seed_, "shuffle", position / count));
-  if (files[index].has_foreground || !wants_foreground(position)) return index;
-  return files_with_foreground_[RandomStream(seed_, "stand-in", position).below(std::ssize(files_with_foreground_))];
+  RandomStream stand_in(seed_, "stand-in", position);
+  if (!files[index].has_foreground && wants_foreground(position)) return pick(files_with_foreground_, stand_in);
+  return files[index].has_scored ? index : pick(files_with_scored_, stand_in);
 }
 
 void Sampler::fill(Batch& batch, int64_t first, int64_t count) const {
@@ -71,13 +99,18 @@ void Sampler::draw(Batch& batch, int64_t slot) const {
 
   RandomStream geometry(seed_, "geometry", position), intensity(seed_, "intensity", position);
   std::optional<int64_t> anchor;
-  if (wants_foreground(position) && !example->foreground.empty()) {
-    const std::vector<int64_t>& of_class = example->foreground[geometry.below(std::ssize(example->foreground))];
-    anchor = of_class[geometry.below(std::ssize(of_class))];
-  }
+  if (wants_foreground(position) && !example->foreground.empty())
+    anchor = pick(pick(example->foreground, geometry), geometry);
   cut_patch(*example, config_.augment, anchor, geometry, patch);
+  if (!example->scored.empty() && !has_scored_pixel(patch)) {
+    // It would teach nothing. A warp could miss the pixel again.
+    AugmentConfig unwarped = config_.augment;
+    unwarped.warp_share = 0;
+    cut_patch(*example, unwarped, pick(example->scored, geometry), geometry, patch);
+  }
   if (changes_intensity(config_.augment))
     change_intensity(*example, config_.augment, spec.target.like_image, intensity, patch);
+  if (example->image.nodata || !patch.targets.empty()) clear_nodata(patch);
 }
 
 }  // namespace tapeline

@@ -7,10 +7,10 @@ namespace tapeline {
 /// Consecutive samples of the stream, channels-last.
 struct Batch {
   int64_t first = 0;            ///< The first sample's position in the stream.
-  std::vector<float> images;    ///< N, patch..., in_channels; 0 in padding
-  std::vector<int16_t> labels;  ///< Segmentation: N, patch...; kIgnoredLabel in padding
-  std::vector<float> targets;   ///< Regression: N, patch..., out_channels; 0 in padding
-  std::vector<uint8_t> scored;  ///< Regression: N, patch...; 0 in padding, else 1
+  std::vector<float> images;    ///< N, patch..., in_channels; 0 in padding and for no data
+  std::vector<int16_t> labels;  ///< Segmentation: N, patch...; kIgnoredLabel where not scored
+  std::vector<float> targets;   ///< Regression: N, patch..., out_channels; 0 where not scored
+  std::vector<uint8_t> scored;  ///< Regression: N, patch...; 1 where scored, else 0
 };
 
 /// The endless stream of training patches. Each is a pure function of the data, the config, the seed and its position.
@@ -34,6 +34,7 @@ class Sampler {
   Shape patch_;
   uint64_t seed_;
   std::vector<int64_t> files_with_foreground_;
+  std::vector<int64_t> files_with_scored_;
 };
 
 }  // namespace tapeline

@@ -1,8 +1,5 @@
 #include "train/data/survey.h"
 
-#include <xxhash.h>
-
-#include <atomic>
 #include <future>
 #include <sstream>
 
@@ -13,53 +10,61 @@
 namespace tapeline {
 namespace {
 
-/// Each holds a whole file in memory.
 constexpr int kMaxReaders = 8;
 constexpr size_t kMaxFileWarnings = 5;
 
-uint64_t hash_image(const Image& image, uint64_t seed) {
-  seed = XXH3_64bits_withSeed(image.size.begin(), image.size.size() * sizeof(int64_t), seed);
-  return XXH3_64bits_withSeed(image.values.data(), image.values.size() * sizeof(float), seed);
-}
-
 void survey_pair(Surveyed& pair, const DataSpec& spec, const TaskTargets& task, std::vector<std::string>& warnings) {
-  const RawCase raw = spec.read_case(pair.files, &warnings);
+  const RawCase raw = spec.read_case(pair.files, Purpose::Training, &warnings);
   pair.size = raw.image.size;
   pair.channels = raw.image.channels;
-  pair.digest = digest_of(raw);
-  pair.image_digest = hash_image(raw.image, 0);
+  pair.digest = raw.digest;
+  pair.image_digest = raw.image_digest;
   pair.grey = is_grey(raw.image);
   pair.target_type = raw.target.type;
   pair.target_format = raw.target.source.format;
-  if (spec.normalization == Normalization::None) {
-    const auto [low, high] = std::ranges::minmax(raw.image.values);
-    pair.largest_magnitude = std::max(-low, high);
-  }
+  pair.pose = Pose::of(raw.image);
+  pair.image_statistics = measure_channels(raw.image);
+  pair.bytes = (std::ssize(raw.image.values) + std::ssize(raw.target.values)) * int64_t{sizeof(float)};
+  pair.scored_pixels =
+      std::ranges::count_if(raw.target.values, [](float value) { return !std::isnan(value); }) / raw.target.channels;
   naming(pair.files.targets[0], [&] { task.survey(raw, spec, pair); });
 }
 
 }  // namespace
 
-uint64_t digest_of(const RawCase& pair) { return hash_image(pair.target, hash_image(pair.image, 0)); }
+int Readers::count(int64_t case_bytes) const {
+  return static_cast<int>(
+      std::clamp<int64_t>(max_bytes / std::max<int64_t>(case_bytes, 1), 1, std::clamp(threads, 1, kMaxReaders)));
+}
 
-std::vector<Surveyed> survey(std::vector<Surveyed> pairs, const DataSpec& spec, const TaskTargets& task, int threads,
-                             Findings& findings) {
-  std::vector<Findings> found(pairs.size());
+void for_each_in_parallel(size_t count, const std::atomic<int>& threads, const std::function<void(size_t)>& work) {
   std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < pairs.size(); i = next++) {
-      try {
-        survey_pair(pairs[i], spec, task, found[i].warnings);
-      } catch (const InputError& error) {
-        std::istringstream lines(error.what());  // One for each file of the pair.
-        for (std::string line; std::getline(lines, line);) found[i].problems.push_back(line);
-      }
-    }
+  const auto run = [&](int thread) {
+    for (size_t index = 0; thread < threads && (index = next++) < count;) work(index);
   };
-  std::vector<std::future<void>> readers(std::clamp(threads, 1, kMaxReaders) - 1);
-  for (auto& reader : readers) reader = std::async(std::launch::async, work);
-  work();
-  for (auto& reader : readers) reader.get();
+  std::vector<std::future<void>> others;
+  for (int thread = 1; thread < threads; ++thread) others.push_back(std::async(std::launch::async, run, thread));
+  run(0);
+  for (auto& other : others) other.get();
+}
+
+std::vector<Surveyed> survey(std::vector<Surveyed> pairs, const DataSpec& spec, const TaskTargets& task,
+                             const Readers& readers, Findings& findings) {
+  std::vector<Findings> found(pairs.size());
+  std::atomic<int> threads = readers.count(0);
+  const auto survey_one = [&](size_t i) {
+    try {
+      survey_pair(pairs[i], spec, task, found[i].warnings);
+    } catch (const InputError& error) {
+      std::istringstream lines(error.what());  // One for each file of the case.
+      for (std::string line; std::getline(lines, line);) found[i].problems.push_back(line);
+    }
+    for (int now = threads, allowed = readers.count(pairs[i].bytes); allowed < now;)
+      threads.compare_exchange_weak(now, allowed);
+  };
+  // The first is read alone, to learn how large they are.
+  if (!pairs.empty()) survey_one(0);
+  for_each_in_parallel(std::max<size_t>(pairs.size(), 1) - 1, threads, [&](size_t i) { survey_one(i + 1); });
 
   std::vector<Surveyed> readable;
   std::vector<std::string> warnings;
@@ -85,16 +90,10 @@ int64_t choose_channels(const std::vector<Surveyed>& pairs, const Config& config
       config.model.in_channels ? config.where("model.in_channels") + " is" : "the other images have";
   if (channels == 3 && files_with.contains(1))
     findings.notes.push_back(fmt::format("{} grey images are widened to RGB", files_with[1]));
-  const bool half =
-      config.precision.dtype == "float16" || (config.precision.dtype == "mixed" && config.device != "cpu");
   for (const Surveyed& pair : pairs) {
     const std::string file = pair.files.images[0].string();
     if (pair.channels != channels && !(pair.grey && (channels == 1 || channels == 3))) {
       findings.problems.push_back(fmt::format("{}: has {} channels, but {} {}", file, pair.channels, reason, channels));
-    }
-    if (half && pair.largest_magnitude > 65504) {
-      findings.problems.push_back(fmt::format(
-          "{}: holds {}, which overflows float16; set data.normalize, or use bfloat16", file, pair.largest_magnitude));
     }
   }
   return channels;

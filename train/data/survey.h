@@ -1,5 +1,8 @@
 #pragma once
 
+#include <atomic>
+#include <functional>
+
 #include "train/data/data_spec.h"
 
 /// What one reading of every file shows, and what follows from it.
@@ -13,24 +16,42 @@ struct Surveyed {
   int64_t channels = 0;
   uint64_t digest = 0;
   uint64_t image_digest = 0;
-  /// Of the image's values.
-  float largest_magnitude = 0;
   bool grey = false;  ///< Whether R=G=B everywhere.
   SampleType target_type = SampleType::UInt8;
   ImageFormat target_format = ImageFormat::Png;
 
   MaskCensus mask;
 
-  // For regression.
+  Pose pose;
+  int64_t scored_pixels = 0;
+  /// Of the image and the target, as they are read.
+  int64_t bytes = 0;
   std::vector<ChannelStatistics> image_statistics;
+
+  // For regression.
   std::vector<ChannelStatistics> target_statistics;
+  std::optional<float> target_nodata;
 };
 
-uint64_t digest_of(const RawCase& pair);
+/// One channel's, where a grey image has three equal ones.
+inline const ChannelStatistics& channel(const std::vector<ChannelStatistics>& all, size_t c) {
+  return all[std::min(c, all.size() - 1)];
+}
+
+/// How many cases may be read at once, each of which is then in memory whole.
+struct Readers {
+  int threads = 1;
+  int64_t max_bytes = 0;
+
+  int count(int64_t case_bytes) const;
+};
+
+/// Calls `work` for each index, on as many threads as `threads` says. It may fall meanwhile, to no less than 1.
+void for_each_in_parallel(size_t count, const std::atomic<int>& threads, const std::function<void(size_t)>& work);
 
 /// Reads the pairs on several threads. Those that cannot be read are left out, and become problems.
-std::vector<Surveyed> survey(std::vector<Surveyed> pairs, const DataSpec& spec, const TaskTargets& task, int threads,
-                             Findings& findings);
+std::vector<Surveyed> survey(std::vector<Surveyed> pairs, const DataSpec& spec, const TaskTargets& task,
+                             const Readers& readers, Findings& findings);
 
 /// The config's classes, or a guess. Empty if a guess is refused.
 ClassMap choose_classes(const std::vector<Surveyed>& pairs, const Config& config, Findings& findings);

@@ -16,7 +16,7 @@ class TaskTargets : public TaskRules {
   /// Chooses `spec.classes`, if the model learns labels, or else `spec.target`.
   virtual void fit(const std::vector<Surveyed>& cases, const Config& config, DataSpec& spec,
                    Findings& findings) const = 0;
-  /// Fills in the example's `labels`, or else its `targets`.
+  /// Fills in the example's `labels`, or else its `targets`, on the file's grid and in its units.
   virtual void encode(Image target, const DataSpec& spec, Example& example) const = 0;
 };
 

@@ -6,38 +6,16 @@
 
 #include <cmath>
 
-#include "framework/base/check.h"
+#include "ops/fixed_statistics.h"
 #include "train/config/engine_settings.h"
-#include "train/inference/tiling.h"
+#include "train/inference/mosaic.h"
 
 namespace tapeline {
 namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
-
-/// A picture's tiles are those of a volume of [H, 1, W].
-using Grid = std::array<AxisTiles, 3>;
-using TileIndex = std::array<int64_t, 3>;
-
-Grid make_grid(const Shape& size, const Shape& tile, int64_t stride) {
-  return {AxisTiles(size[0], tile[0], stride),
-          size.size() == 3 ? AxisTiles(size[1], tile[1], stride) : AxisTiles(1, 1, 1),
-          AxisTiles(size.back(), tile.back(), stride)};
-}
-
-/// Calls `visit` for each of a tile's rows inside the image, with the first pixel's index in the tile, its index in the
-/// image, and the row's weight.
-template <class Visit>
-void for_each_row(const Grid& grid, const TileIndex& index, const Visit& visit) {
-  const auto& [outer, middle, inner] = grid;
-  for (int64_t i = 0; i < outer.extent(index[0]); ++i) {
-    for (int64_t j = 0; j < middle.extent(index[1]); ++j) {
-      const int64_t row = (outer.starts[index[0]] + i) * middle.size + middle.starts[index[1]] + j;
-      visit((i * middle.side + j) * inner.side, row * inner.size + inner.starts[index[2]],
-            outer.weights[index[0]][i] * middle.weights[index[1]][j]);
-    }
-  }
-}
+/// However small the tiles are, a mosaic may have this many pixels in 2-D, and in 3-D.
+constexpr std::array<int64_t, 2> kMosaicPixels = {512 * 512, 96 * 96 * 96};
 
 Shape batch_of_one(Shape size, int64_t channels) {
   size.insert(0, 1);
@@ -45,57 +23,39 @@ Shape batch_of_one(Shape size, int64_t channels) {
   return size;
 }
 
-/// `values` is scratch space.
-Tensor cut_tile(const Image& image, const Grid& grid, const TileIndex& index, const Device& device,
-                std::vector<float>& values) {
-  Shape size = {grid[0].side, grid[2].side};
-  if (image.size.size() == 3) size.insert(1, grid[1].side);
-  const int64_t channels = image.channels;
-  if (size == image.size) return Tensor::from(image.values, batch_of_one(size, channels), device);
-  values.assign(size.product() * channels, 0);
-  for_each_row(grid, index, [&](int64_t in_tile, int64_t in_image, float) {
-    std::copy_n(&image.values[in_image * channels], grid[2].extent(index[2]) * channels, &values[in_tile * channels]);
-  });
-  return Tensor::from(values, batch_of_one(size, channels), device);
+/// Copies a tile out of an image, with 0 for padding and for no data.
+void cut_tile(std::span<const float> image, const TileGrid& grid, const TileIndex& index, int64_t channels,
+              std::vector<float>& tile) {
+  const auto& [outer, middle, inner] = grid;
+  tile.assign(outer.side * middle.side * inner.side * channels, 0);
+  for (int64_t i = 0; i < outer.extent(index[0]); ++i) {
+    for (int64_t j = 0; j < middle.extent(index[1]); ++j) {
+      const int64_t row = (outer.starts[index[0]] + i) * middle.size + middle.starts[index[1]] + j;
+      std::ranges::transform(
+          image.subspan((row * inner.size + inner.starts[index[2]]) * channels, inner.extent(index[2]) * channels),
+          &tile[(i * middle.side + j) * inner.side * channels],
+          [](float value) { return std::isnan(value) ? 0 : value; });
+    }
+  }
 }
 
-/// The blended outputs of one layer of tiles. Only these are held: those of a whole large image would not fit.
-class Band {
- public:
-  Band(const Grid& grid, int64_t channels)
-      : grid_(&grid), channels_(channels), values_(grid[0].extent(0) * layer_pixels() * channels) {}
+bool all_finite(std::span<const float> values) {
+  return std::ranges::count_if(values, [](float value) { return !std::isfinite(value); }) == 0;
+}
 
-  void add(const TileIndex& index, const std::vector<float>& tile) {
-    const AxisTiles& inner = (*grid_)[2];
-    const std::vector<float>& weights = inner.weights[index[2]];
-    const int64_t extent = inner.extent(index[2]);
-    for_each_row(*grid_, index, [&](int64_t in_tile, int64_t in_image, float row_weight) {
-      const float* from = &tile[in_tile * channels_];
-      float* to = &values_[(in_image - first_pixel_) * channels_];
-      for (int64_t pixel = 0; pixel < extent; ++pixel) {
-        const float weight = row_weight * weights[pixel];
-        for (int64_t channel = 0; channel < channels_; ++channel) *to++ += weight * *from++;
-      }
-    });
+/// The last steps back: to the targets' units, the file's axes, and its pixels without data.
+void finish(ModelOutput& output, const DataSpec& spec, const Example& input) {
+  const int64_t channels = spec.out_channels();
+  if (!spec.learns_labels()) input.target_scaling.undo(output.values, channels);
+  const Turn back = input.route.turn.inverse();
+  back.apply(output.labels, input.route.turned);
+  back.apply(output.values, input.route.turned);
+  for (int64_t pixel = 0; pixel < std::ssize(input.missing); ++pixel) {
+    if (!input.missing[pixel]) continue;
+    if (!output.labels.empty()) output.labels[pixel] = kIgnoredLabel;
+    if (!output.values.empty()) std::fill_n(&output.values[pixel * channels], channels, NAN);
   }
-
-  /// Hands over the pixels before `end` on the first axis, which no later tile covers, and moves on.
-  void release(int64_t end, const std::function<void(std::span<const float>)>& take) {
-    const int64_t count = (end * layer_pixels() - first_pixel_) * channels_;
-    take({values_.data(), static_cast<size_t>(count)});
-    first_pixel_ = end * layer_pixels();
-    if (end < (*grid_)[0].size)
-      std::fill(std::copy(values_.begin() + count, values_.end(), values_.begin()), values_.end(), 0);
-  }
-
- private:
-  int64_t layer_pixels() const { return (*grid_)[1].size * (*grid_)[2].size; }
-
-  const Grid* grid_;
-  int64_t channels_;
-  std::vector<float> values_;
-  int64_t first_pixel_ = 0;
-};
+}
 
 }  // namespace
 
@@ -103,10 +63,10 @@ Inference::Inference(Model& model, const DataSpec& spec, const PredictOptions& o
                      std::optional<int64_t> max_tile_pixels)
     : model_(&model),
       spec_(spec),
-      out_channels_(spec.out_channels()),
       options_(options),
       autocast_(autocast_options({options.precision}, options.device)),
-      max_tile_pixels_(max_tile_pixels) {
+      max_tile_pixels_(max_tile_pixels),
+      flips_(options.average_flips ? spec.flips : std::vector{0}) {
   Shape& tile = options_.tile;
   if (tile.size() == 1) tile = Shape::filled(spec.dims, tile[0]);
   if (!tile.empty() && (tile.size() != spec.dims || *std::min_element(tile.begin(), tile.end()) < 1)) {
@@ -126,91 +86,137 @@ Tensor Inference::forward(const Tensor& tile) const {
   const AutocastScope autocast(options_.device.type, autocast_);
   const Tensor output = model_->forward(tile.movedim(-1, 1)).movedim(1, -1);
   Shape expected = tile.shape();
-  expected.back() = out_channels_;
+  expected.back() = spec_.out_channels();
   TAPELINE_CHECK(output.shape() == expected, "the model gave {} where {} was expected, both channels-last",
                  to_string(output.shape()), to_string(expected));
   return output.to(DType::Float32);
 }
 
-Tensor Inference::forward_with_flips(const Tensor& tile) const {
-  Tensor total = forward(tile);
-  if (!options_.average_flips) return total;
-  const int axes = tile.dim() - 2;
-  for (int mirrored = 1; mirrored < 1 << axes; ++mirrored) {
-    evaluate();  // One pass at a time needs the memory of one.
+Tensor Inference::forward_with_flips(const Tensor& tile, std::span<FixedStatistics> statistics) const {
+  Tensor total;
+  for (size_t pass = 0; pass < flips_.size(); ++pass) {
+    if (pass > 0) evaluate();  // One pass at a time needs the memory of one.
+    const FixedStatistics::Scope scope(statistics.empty() ? nullptr : &statistics[pass]);
     Shape dims;
-    for (int axis = 0; axis < axes; ++axis) {
-      if ((mirrored >> axis & 1) != 0) dims.push_back(axis + 1);
+    for (int axis = 0; axis < spec_.dims; ++axis) {
+      if ((flips_[pass] >> axis & 1) != 0) dims.push_back(axis + 1);
     }
-    total = total + flip(forward(flip(tile, dims)), dims);
+    total = pass == 0 ? forward(tile) : total + flip(forward(flip(tile, dims)), dims);
   }
-  return total / (1 << axes);
+  return flips_.size() == 1 ? total : total / std::ssize(flips_);
 }
 
-bool Inference::fits_memory(const Shape& tile, const Image& image) {
-  const bool keeps_values = !spec_.learns_labels() || options_.probabilities;
-  const int64_t held = image.pixels() * (kFloatBytes * (image.channels + (keeps_values ? out_channels_ : 0)) + 2);
-  const int64_t limit = options_.memory_mib << 20;
-  // An image that takes most of the limit by itself still gets tiles of a useful size.
-  int64_t available = std::max(limit - held, limit / 4);
-  available -= kFloatBytes * out_channels_ * tile[0] * image.size.from(1).product();
-  available -= kFloatBytes * tile.product() * (2 * image.channels + (options_.average_flips ? 3 : 2) * out_channels_);
-  if (available <= 0) return false;
-  if (tile.product() <= planned_pixels_ && planned_bytes_ <= available) return true;
-
+const Inference::Cost& Inference::cost(const Shape& tile) {
+  const std::vector<int64_t> key(tile.begin(), tile.end());
+  if (const auto found = costs_.find(key); found != costs_.end()) return found->second;
+  FixedStatistics statistics;
   evaluate();
   Trace trace(Trace::Mode::PlanOnly);
-  const Tensor result = sum(forward(zeros(batch_of_one(tile, image.channels), DType::Float32, options_.device)));
+  const FixedStatistics::Scope scope(&statistics);
+  const Tensor total = sum(forward(zeros(batch_of_one(tile, spec_.in_channels), DType::Float32, options_.device)));
   const int64_t bytes = trace.report().arena_bytes;
-  if (bytes > available) return false;
-  planned_pixels_ = tile.product();
-  planned_bytes_ = bytes;
-  return true;
+  return costs_[key] = {bytes, bytes, !statistics.empty()};
 }
 
-Shape Inference::choose_tile(const Image& image) {
-  if (!options_.tile.empty()) return options_.tile;
-  return largest_tile(image.size, model_->total_stride(), [&](const Shape& tile) {
-    return max_tile_pixels_ ? tile.product() <= *max_tile_pixels_ : fits_memory(tile, image);
-  });
+int64_t Inference::answer_bytes(const Route& route) const {
+  const bool keeps_values = !spec_.learns_labels() || options_.probabilities;
+  const int64_t per_pixel = (keeps_values ? kFloatBytes * spec_.out_channels() : 0) + (spec_.learns_labels() ? 2 : 0);
+  return pixels_of(route.turned) * per_pixel * (route.turn == Turn() ? 1 : 2);
 }
 
-ModelOutput Inference::run(const Image& image, const std::function<void(double)>& progress) {
-  const Grid grid = make_grid(image.size, choose_tile(image), model_->total_stride());
+int64_t Inference::buffer_bytes(const Shape& tile) const {
+  return kFloatBytes * tile.product() * (2 * spec_.in_channels + (flips_.size() > 1 ? 3 : 2) * spec_.out_channels());
+}
+
+Inference::Plan Inference::plan(const Route& route) {
+  const auto last_axes = [&](const Extents& size) { return Shape{size[0], size[1], size[2]}.from(3 - spec_.dims); };
+  Plan plan{spec_.dims == 2 ? route.resampled[0] : 1, last_axes(route.resampled), last_axes(route.turned)};
+  const int64_t stride = model_->total_stride(), limit = options_.memory_mib << 20;
+  const int64_t output_bytes = kFloatBytes * spec_.out_channels();
+  // An image that takes most of the limit by itself still gets tiles of a useful size.
+  const int64_t held = kFloatBytes * spec_.in_channels * pixels_of(route.resampled) + answer_bytes(route);
+  const int64_t available = std::max(limit - held, limit / 4);
+  plan.blend_bytes = max_tile_pixels_ ? 4 * *max_tile_pixels_ * output_bytes : available / 2;
+
+  // Live results, not the arena, so that no setting of the planner moves a tile, and with it the result.
+  const auto fits = [&](const Shape& tile) {
+    if (max_tile_pixels_) return tile.product() <= *max_tile_pixels_;
+    const bool is_whole = std::ranges::equal(tile, plan.size, std::greater_equal());
+    const int64_t blend =
+        is_whole ? 0 : std::min(plan.blend_bytes, output_bytes * tile[0] * plan.size.from(1).product());
+    const int64_t left = available - blend - buffer_bytes(tile);
+    return left > 0 && cost(tile).live_bytes <= left;
+  };
+  const TileGrid grid =
+      make_tile_grid(plan.size, options_.tile.empty() ? largest_tile(plan.size, stride, fits) : options_.tile, stride);
+  plan.tile = spec_.dims == 2 ? Shape{grid[0].side, grid[2].side} : Shape{grid[0].side, grid[1].side, grid[2].side};
+  if (grid[0].count() * grid[1].count() * grid[2].count() > 1 && cost(plan.tile).measures_statistics) {
+    const int64_t most = std::max(plan.tile.product(), kMosaicPixels[spec_.dims - 2]);
+    const auto fits_mosaic = [&](const Shape& size) {
+      return size.product() <= plan.tile.product() || (size.product() <= most && fits(size));
+    };
+    plan.mosaic = mosaic_size(plan.size, largest_tile(plan.size, stride, fits_mosaic), stride);
+  }
+  return plan;
+}
+
+Inference::Memory Inference::memory(const Route& route) {
+  const Plan chosen = plan(route);
+  const TileGrid grid = make_tile_grid(chosen.size, chosen.tile, model_->total_stride());
+  const Shape& largest =
+      !chosen.mosaic.empty() && chosen.mosaic.product() > chosen.tile.product() ? chosen.mosaic : chosen.tile;
+  const Blender blender(grid, as_tiled(chosen.result), spec_.out_channels(), chosen.blend_bytes);
+  return {cost(largest).arena_bytes, answer_bytes(route), buffer_bytes(largest) + blender.bytes()};
+}
+
+void Inference::run_frame(std::span<const float> values, const Plan& plan, const Blender::Take& take,
+                          const std::function<void(double)>& progress) const {
+  const int64_t stride = model_->total_stride(), channels = spec_.in_channels;
+  std::vector<FixedStatistics> statistics(plan.mosaic.empty() ? 0 : flips_.size());
+  if (!statistics.empty()) {
+    forward_with_flips(Tensor::from(make_mosaic(values, plan.size, plan.mosaic, stride),
+                                    batch_of_one(plan.mosaic, channels), options_.device),
+                       statistics);
+    evaluate();
+  }
+
+  const TileGrid grid = make_tile_grid(plan.size, plan.tile, stride);
+  const Blender blender(grid, as_tiled(plan.result), spec_.out_channels(), plan.blend_bytes);
+  // The same buffers for all tiles: fresh memory costs more than the copies do.
+  std::vector<float> tile, outputs;
+  double done = 0;
+  const auto run_tile = [&](const TileIndex& index) {
+    cut_tile(values, grid, index, channels, tile);
+    const Tensor result =
+        forward_with_flips(Tensor::from(tile, batch_of_one(plan.tile, channels), options_.device), statistics);
+    outputs.resize(result.numel());
+    result.read_bytes(std::as_writable_bytes(std::span(outputs)));
+    progress(++done / static_cast<double>(blender.passes()));
+    return std::span<const float>(outputs);
+  };
+  blender.run(run_tile, take);
+}
+
+ModelOutput Inference::run(const Example& input, const std::function<void(double)>& progress) {
+  const Plan chosen = plan(input.route);
+  const TaskDefinition& task = task_definition(spec_.task);
+  const int64_t pixels = pixels_of(input.route.turned);
   ModelOutput output;
-  if (spec_.learns_labels()) output.labels.reserve(image.pixels());
-  if (!spec_.learns_labels() || options_.probabilities) output.values.reserve(image.pixels() * out_channels_);
-  const auto take = [&](std::span<const float> values) {
-    output.finite &= std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
-    task_definition(spec_.task).decode(values, spec_, options_.probabilities, output);
-  };
+  if (spec_.learns_labels()) output.labels.resize(pixels);
+  if (!spec_.learns_labels() || options_.probabilities) output.values.resize(pixels * spec_.out_channels());
 
-  // One buffer for all tiles, in and out: fresh memory costs more than the copies do.
-  std::vector<float> buffer;
-  const int64_t per_layer = grid[1].count() * grid[2].count(), tiles = grid[0].count() * per_layer;
-  const auto run_tile = [&](const TileIndex& index, int64_t done) {
-    const Tensor result = forward_with_flips(cut_tile(image, grid, index, options_.device, buffer));
-    buffer.resize(result.numel());
-    result.read_bytes(std::as_writable_bytes(std::span(buffer)));
-    if (progress) progress(static_cast<double>(done + 1) / static_cast<double>(tiles));
-  };
-  if (tiles == 1) {  // Nothing to blend.
-    run_tile({}, 0);
-    for_each_row(grid, {}, [&](int64_t in_tile, int64_t, float) {
-      take(std::span(buffer).subspan(in_tile * out_channels_, grid[2].size * out_channels_));
-    });
-    return output;
+  const size_t frame_values = input.image.values.size() / chosen.frames;
+  for (int64_t frame = 0; frame < chosen.frames; ++frame) {
+    const auto take = [&](int64_t first_pixel, std::span<const float> outputs) {
+      output.finite &= all_finite(outputs);
+      task.decode(outputs, frame * chosen.result.product() + first_pixel, spec_, output);
+    };
+    run_frame(std::span(input.image.values).subspan(frame * frame_values, frame_values), chosen, take,
+              [&](double share) {
+                if (progress) progress((static_cast<double>(frame) + share) / static_cast<double>(chosen.frames));
+              });
   }
-
-  Band band(grid, out_channels_);
-  for (int64_t layer = 0; layer < grid[0].count(); ++layer) {
-    for (int64_t tile = 0; tile < per_layer; ++tile) {
-      const TileIndex index = {layer, tile / grid[2].count(), tile % grid[2].count()};
-      run_tile(index, layer * per_layer + tile);
-      band.add(index, buffer);
-    }
-    band.release(layer + 1 < grid[0].count() ? grid[0].starts[layer + 1] : grid[0].size, take);
-  }
+  finish(output, spec_, input);
   return output;
 }
 

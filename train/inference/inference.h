@@ -4,11 +4,15 @@
 #include <tapeline/model.h>
 #include <tapeline/predictor.h>
 
+#include "train/inference/blender.h"
 #include "train/tasks/task.h"
 
 namespace tapeline {
 
-/// Runs a model over images of any size: padded to its stride, and in blended tiles where they are too large.
+class FixedStatistics;
+
+/// Runs a model over images of any size: padded to its stride, in blended tiles where they are too large, and frame by
+/// frame where they have an axis more than the model.
 class Inference {
  public:
   /// The model must be on the options' device and in evaluation mode. `max_tile_pixels`, if set, takes the place of the
@@ -16,25 +20,55 @@ class Inference {
   Inference(Model& model, const DataSpec& spec, const PredictOptions& options,
             std::optional<int64_t> max_tile_pixels = {});
 
-  /// `image` is normalised. `progress` hears the share of tiles that is done.
-  ModelOutput run(const Image& image, const std::function<void(double)>& progress = {});
+  /// The answer on the grid of the input's file, and in the targets' units. `progress` hears, after each tile, the
+  /// share that is done.
+  ModelOutput run(const Example& input, const std::function<void(double)>& progress = {});
+
+  struct Memory {
+    /// Of the plan for a tile.
+    int64_t arena = 0;
+    int64_t answer = 0;
+    /// Tiles on their way in and out, and the blend.
+    int64_t work = 0;
+  };
+  /// What `run` needs for an image that takes this route. It runs nothing.
+  Memory memory(const Route& route);
 
  private:
-  Shape choose_tile(const Image& image);
-  bool fits_memory(const Shape& tile, const Image& image);
-  /// Both channels-last.
+  /// How each frame of an image is run.
+  struct Plan {
+    int64_t frames = 1;
+    /// With the model's number of axes: a frame as the model takes it, and as the result has it.
+    Shape size, result;
+    Shape tile;
+    /// Empty unless norms need their statistics fixed for several tiles.
+    Shape mosaic;
+    int64_t blend_bytes = 0;
+  };
+  /// What one pass over a tile takes.
+  struct Cost {
+    int64_t live_bytes = 0;
+    int64_t arena_bytes = 0;
+    bool measures_statistics = false;
+  };
+
+  Plan plan(const Route& route);
+  const Cost& cost(const Shape& tile);
+  int64_t answer_bytes(const Route& route) const;
+  int64_t buffer_bytes(const Shape& tile) const;
+  void run_frame(std::span<const float> values, const Plan& plan, const Blender::Take& take,
+                 const std::function<void(double)>& progress) const;
+  /// All channels-last. `statistics` is empty, or has an entry for each flip.
   Tensor forward(const Tensor& tile) const;
-  Tensor forward_with_flips(const Tensor& tile) const;
+  Tensor forward_with_flips(const Tensor& tile, std::span<FixedStatistics> statistics) const;
 
   Model* model_;
   DataSpec spec_;
-  int64_t out_channels_;
   PredictOptions options_;
   AutocastOptions autocast_;
   std::optional<int64_t> max_tile_pixels_;
-  /// The last tile that was planned and found to fit, so that smaller ones need no plan.
-  int64_t planned_pixels_ = 0;
-  int64_t planned_bytes_ = 0;
+  std::vector<int> flips_;
+  std::map<std::vector<int64_t>, Cost> costs_;
 };
 
 }  // namespace tapeline

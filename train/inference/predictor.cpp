@@ -2,12 +2,17 @@
 
 #include <deque>
 #include <future>
+#include <sstream>
+#include <utility>
 
 #include "framework/base/check.h"
 #include "framework/base/files.h"
+#include "framework/base/text.h"
 #include "train/config/engine_settings.h"
+#include "train/images/reading.h"
 #include "train/inference/inference.h"
 #include "train/inference/model_file.h"
+#include "train/inference/result_files.h"
 #include "train/run/folder.h"
 
 namespace tapeline {
@@ -20,6 +25,8 @@ constexpr const char* kProbabilitiesFolder = "probabilities";
 constexpr int64_t kOverlappedValues = 1 << 22;
 /// Syncing a file to disk can take longer than the model does for a small image, so several wait at once.
 constexpr int64_t kMostPendingWrites = 8;
+/// What is true of one file is often true of a thousand.
+constexpr size_t kMostWarnings = 20;
 
 LoadedModel load_to_device(const fs::path& model, const Device& device) {
   require_device(device);
@@ -28,69 +35,99 @@ LoadedModel load_to_device(const fs::path& model, const Device& device) {
   return loaded;
 }
 
-/// A result's extension is known only once it is made, so no input may lie in a folder that results go to.
-void require_separate_outputs(const std::vector<fs::path>& files, const std::vector<fs::path>& folders) {
-  std::map<std::string, fs::path> by_stem;
-  for (const fs::path& file : files) {
-    const auto [other, is_new] = by_stem.emplace(image_stem(file), file);
-    if (!is_new) {
-      fail<InputError>("{} and {} would have the same result file", other->second.string(), file.string());
-    }
-    for (const fs::path& folder : folders) {
-      for (const fs::path& location : {fs::absolute(file), fs::canonical(file)}) {
-        std::error_code missing;
-        if (!fs::equivalent(location.parent_path(), fs::weakly_canonical(folder), missing)) continue;
-        fail<InputError>("{} holds the input {}, which a result could overwrite: choose another folder for --out",
-                         folder.string(), file.string());
-      }
+/// Takes many cases through a model, past those that are bad.
+class CaseLoop {
+ public:
+  using Read = std::function<Example(const CaseFiles&, std::vector<std::string>*)>;
+
+  /// Throws if nothing was found.
+  CaseLoop(std::vector<CaseFiles> found, const Findings& findings, Monitor& monitor)
+      : cases(std::move(found)), monitor_(&monitor), failures_(findings.problems) {
+    if (cases.empty()) findings.fail_on_problems();
+    for (const std::string& note : findings.notes) monitor.note(note);
+    for (const std::string& warning : findings.warnings) monitor.warning(warning);
+  }
+
+  /// Notes an InputError instead of passing it on.
+  void attempt(const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const InputError& error) {
+      std::istringstream lines(error.what());
+      for (std::string line; std::getline(lines, line);) failures_.push_back(line);
     }
   }
-}
 
-fs::path write_result(const fs::path& folder, const fs::path& input, const Image& result) {
-  fs::path file = folder / (image_stem(input) + result_extension(result));
-  write_image(file, result);
-  return file;
-}
-
-/// Calls `use` for each example in turn, while the next one is read.
-void for_each_example(size_t count, const std::function<Example(size_t, std::vector<std::string>*)>& read,
-                      const std::function<void(size_t, Example&, bool is_small)>& use, Monitor& monitor) {
-  std::vector<std::string> warnings;
-  std::future<Example> next;
-  for (size_t index = 0; index < count; ++index) {
-    Example example = next.valid() ? next.get() : read(index, &warnings);
-    for (const std::string& warning : warnings) monitor.warning(warning);
-    warnings.clear();
-    const bool is_small = std::ssize(example.image.values) <= kOverlappedValues;
-    if (is_small && index + 1 < count) next = std::async(std::launch::async, read, index + 1, &warnings);
-    use(index, example, is_small);
+  /// Calls `use` for each example in turn, while the next one is read.
+  void for_each(const Read& read, const std::function<void(size_t, Example&, bool is_small)>& use) {
+    std::vector<std::string> warnings;
+    size_t warned = 0;
+    std::future<Example> next;
+    for (size_t index = 0; index < cases.size(); ++index) {
+      attempt([&] {
+        Example example = next.valid() ? next.get() : read(cases[index], &warnings);
+        for (const std::string& warning : std::exchange(warnings, {})) {
+          if (warned++ < kMostWarnings) monitor_->warning(warning);
+        }
+        const bool is_small = std::ssize(example.image.values) <= kOverlappedValues;
+        if (is_small && index + 1 < cases.size())
+          next = std::async(std::launch::async, read, cases[index + 1], &warnings);
+        use(index, example, is_small);
+      });
+    }
+    if (warned > kMostWarnings)
+      monitor_->warning(fmt::format("{} more warnings of these kinds", warned - kMostWarnings));
   }
-}
+
+  std::function<void(double)> progress(size_t index) const {
+    return [this, index](double share) { monitor_->progressed(static_cast<double>(index) + share, std::ssize(cases)); };
+  }
+
+  void fail_if_any(BatchError::Outcome outcome) {
+    if (failures_.empty()) return;
+    std::ranges::sort(failures_);
+    outcome.failures = failures_;
+    throw BatchError(failures_.size() == 1
+                         ? failures_[0]
+                         : fmt::format("the files have {} problems:\n  {}", failures_.size(), join(failures_, "\n  ")),
+                     std::move(outcome));
+  }
+
+  const std::vector<CaseFiles> cases;
+
+ private:
+  Monitor* monitor_;
+  std::vector<std::string> failures_;
+};
 
 }  // namespace
 
 struct Predictor::State {
   State(const fs::path& model, const PredictOptions& options)
       : options(options),
+        run_folder(fs::is_directory(model) ? fs::absolute(model) : fs::absolute(model).parent_path()),
         loaded(load_to_device(model, options.device)),
         inference(*loaded.model, loaded.description.data, options) {}
 
   const DataSpec& spec() const { return loaded.description.data; }
   const TaskDefinition& task() const { return task_definition(spec().task); }
 
-  Example read(const CaseFiles& files, std::vector<std::string>* warnings = nullptr) const {
-    return spec().make_example(spec().read_case(files, warnings), files, task());
+  CaseLoop::Read reader() const {
+    return [this](const CaseFiles& files, std::vector<std::string>* warnings) {
+      return spec().make_example(spec().read_case(files, Purpose::Prediction, warnings), files, task(), warnings);
+    };
   }
 
-  ModelOutput run(const Example& input, const std::string& name, Monitor& monitor = Monitor::silent(), size_t index = 0,
-                  size_t count = 1) {
+  void warn_of_options(const std::function<void(const std::string&)>& warn) const {
+    if (options.average_flips && spec().flips.size() == 1)
+      warn("the model was trained without flips, so --average-flips has none to average");
+  }
+
+  ModelOutput run(const Example& input, const fs::path& file, const std::function<void(double)>& progress = {}) {
     const EngineSettings settings(fusion(), deterministic() && loaded.description.deterministic);
-    ModelOutput output = inference.run(input.image, [&](double share) {
-      monitor.progressed(static_cast<double>(index) + share, static_cast<int64_t>(count));
-    });
+    ModelOutput output = inference.run(input, progress);
     if (!output.finite) {
-      fail<InputError>("{}: the model's output is not finite{}", name,
+      fail<InputError>("{}: the model's output is not finite{}", file.string(),
                        options.precision == "float32" ? "" : "; try the precision float32");
     }
     return output;
@@ -100,18 +137,25 @@ struct Predictor::State {
     input.image.values = std::vector<float>();
     Image probabilities;
     if (options.probabilities) {
-      probabilities = {input.image.size,  spec().out_channels(), std::move(output.values), SampleType::Float32, {},
-                       input.image.source};
+      probabilities = {input.route.size,  spec().out_channels(), std::move(output.values), SampleType::Float32, {},
+                       input.route.source};
+      if (!input.missing.empty()) probabilities.nodata = NAN;
     }
     return {task().result(std::move(output), spec(), input), std::move(probabilities)};
   }
 
-  Prediction predict(Example input, const std::string& name) {
-    ModelOutput output = run(input, name);
-    return finish(std::move(output), std::move(input));
+  Prediction predict(RawCase raw, const CaseFiles& files, std::vector<std::string> warnings) {
+    Example input = spec().make_example(std::move(raw), files, task(), &warnings);
+    ModelOutput output = run(input, files.images[0]);
+    Prediction prediction = finish(std::move(output), std::move(input));
+    warn_of_options([&](const std::string& warning) { warnings.push_back(warning); });
+    prediction.warnings = std::move(warnings);
+    return prediction;
   }
 
   PredictOptions options;
+  /// Where the model file lies, which may be a run's folder.
+  fs::path run_folder;
   LoadedModel loaded;
   Inference inference;
 };
@@ -123,71 +167,75 @@ Predictor::Predictor(Predictor&&) noexcept = default;
 Predictor& Predictor::operator=(Predictor&&) noexcept = default;
 
 Prediction Predictor::predict(Image image) {
-  const std::string name = "the image";
-  if (image.size.size() != state_->spec().dims || image.pixels() < 1 ||
-      std::ssize(image.values) != image.pixels() * image.channels) {
+  const DataSpec& spec = state_->spec();
+  if (image.size.size() < spec.dims || image.size.size() > 3 || std::ranges::min(image.size) < 1 ||
+      image.channels < 1 || std::ssize(image.values) != image.pixels() * image.channels) {
     fail<InputError>("an image of size {} with {} channels and {} values is no input for a {}-D model",
-                     to_string(image.size), image.channels, image.values.size(), state_->spec().dims);
+                     to_string(image.size), image.channels, image.values.size(), spec.dims);
   }
-  return state_->predict(state_->spec().make_input(std::move(image), name), name);
+  if (spec.nodata) image.nodata = static_cast<float>(*spec.nodata);
+  if (spec.format == 1 || (!spec.nodata && !spec.file_nodata)) image.nodata.reset();
+  if (std::ranges::any_of(image.values, [&](float value) { return !std::isfinite(value) && !is_nodata(image, value); }))
+    fail<InputError>("the image has a value that is not finite; if it means no data, set Image::nodata");
+  mark_nodata(image);
+  return state_->predict({std::move(image)}, {"", {"the image"}}, {});
 }
 
 Prediction Predictor::predict(const fs::path& file) {
-  return state_->predict(state_->read({"", {file}}), file.string());
+  const CaseFiles files{"", {file}};
+  std::vector<std::string> warnings;
+  RawCase raw = state_->spec().read_case(files, Purpose::Prediction, &warnings);
+  return state_->predict(std::move(raw), files, std::move(warnings));
 }
 
 std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inputs, const fs::path& out,
                                                Monitor& monitor) {
   Findings findings;
-  const std::vector<CaseFiles> cases = find_inputs(inputs, state_->spec().channel_files, findings);
-  findings.fail_on_problems();
-  std::vector<fs::path> files(cases.size());
-  std::ranges::transform(cases, files.begin(), [](const CaseFiles& each) { return each.images[0]; });
+  CaseLoop loop(find_inputs(inputs, state_->spec().channel_files, findings), findings, monitor);
   std::vector<fs::path> folders = {out};
   if (state_->options.probabilities) folders.push_back(out / kProbabilitiesFolder);
-  require_separate_outputs(files, folders);
+  require_safe_outputs(loop.cases, folders, state_->run_folder);
   create_folder(folders.back());
+  state_->warn_of_options([&](const std::string& warning) { monitor.warning(warning); });
 
-  const auto write = [&](size_t index, ModelOutput output, Example input) {
+  const auto write = [&](const std::string& name, ModelOutput output, Example input) {
     const Prediction prediction = state_->finish(std::move(output), std::move(input));
-    if (state_->options.probabilities) write_result(folders.back(), files[index], prediction.probabilities);
-    return write_result(out, files[index], prediction.result);
+    fs::path file = write_result(out, name, prediction.result);
+    if (state_->options.probabilities) write_result(folders.back(), name, prediction.probabilities);
+    return file;
   };
   std::vector<fs::path> written;
   std::deque<std::future<fs::path>> pending;
   const auto wait_until_pending = [&](int64_t most) {
-    for (; std::ssize(pending) > most; pending.pop_front()) written.push_back(pending.front().get());
+    for (; std::ssize(pending) > most; pending.pop_front())
+      loop.attempt([&] { written.push_back(pending.front().get()); });
   };
-  for_each_example(
-      files.size(), [&](size_t index, auto* warnings) { return state_->read(cases[index], warnings); },
-      [&](size_t index, Example& input, bool is_small) {
-        ModelOutput output = state_->run(input, files[index].string(), monitor, index, files.size());
-        const int64_t values = input.image.pixels() * std::max(input.image.channels, state_->spec().out_channels());
-        wait_until_pending(std::min(kOverlappedValues / values, kMostPendingWrites - 1));
-        pending.push_back(std::async(std::launch::async, write, index, std::move(output), std::move(input)));
-        if (!is_small) wait_until_pending(0);
-      },
-      monitor);
+  loop.for_each(state_->reader(), [&](size_t index, Example& input, bool is_small) {
+    ModelOutput output = state_->run(input, loop.cases[index].images[0], loop.progress(index));
+    const int64_t values = input.route.size.product() * std::max(input.image.channels, state_->spec().out_channels());
+    wait_until_pending(std::min(kOverlappedValues / values, kMostPendingWrites - 1));
+    pending.push_back(
+        std::async(std::launch::async, write, loop.cases[index].name, std::move(output), std::move(input)));
+    if (!is_small) wait_until_pending(0);
+  });
   wait_until_pending(0);
+  loop.fail_if_any({.written = written});
   return written;
 }
 
 Evaluation Predictor::evaluate(const Folders& folders, Monitor& monitor) {
   Findings findings;
-  const std::vector<CaseFiles> pairs = find_cases(folders, findings);
-  findings.fail_on_problems();
-  for (const std::string& note : findings.notes) monitor.note(note);
-  for (const std::string& warning : findings.warnings) monitor.warning(warning);
-
+  CaseLoop loop(find_cases(folders, findings), findings, monitor);
+  state_->warn_of_options([&](const std::string& warning) { monitor.warning(warning); });
   std::vector<ImageScore> scores;
-  for_each_example(
-      pairs.size(), [&](size_t index, auto* warnings) { return state_->read(pairs[index], warnings); },
-      [&](size_t index, Example& example, bool) {
-        const ModelOutput output = state_->run(example, pairs[index].images[0].string(), monitor, index, pairs.size());
-        scores.emplace_back(state_->task().score(output, state_->spec(), example)).name = pairs[index].name;
-      },
-      monitor);
-  return {state_->task().summarize(scores, state_->spec()), std::move(scores)};
+  loop.for_each(state_->reader(), [&](size_t index, Example& example, bool) {
+    const ModelOutput output = state_->run(example, loop.cases[index].images[0], loop.progress(index));
+    scores.emplace_back(state_->task().score(output, state_->spec(), example)).name = loop.cases[index].name;
+  });
+  Evaluation evaluation;
+  if (!scores.empty()) evaluation = {state_->task().summarize(scores, state_->spec()), std::move(scores)};
+  loop.fail_if_any({.evaluation = evaluation});
+  return evaluation;
 }
 
 }  // namespace tapeline

@@ -29,18 +29,24 @@ AxisTiles::AxisTiles(int64_t size, int64_t longest_side, int64_t stride) : size(
     starts.push_back(tile * ((padded - side) / stride) / std::max<int64_t>(tiles - 1, 1) * stride);
   }
 
-  const auto trust = [this](int64_t offset) {
+  const auto weight_at = [this](int64_t offset) {
     const double distance = static_cast<double>(std::min(offset, side - 1 - offset)) + 0.5;
     return distance * distance * distance;
   };
   std::vector<double> totals(padded);
   for (const int64_t start : starts) {
-    for (int64_t offset = 0; offset < side; ++offset) totals[start + offset] += trust(offset);
+    for (int64_t offset = 0; offset < side; ++offset) totals[start + offset] += weight_at(offset);
   }
   for (const int64_t start : starts) {
     std::vector<float>& shares = weights.emplace_back(side);
-    for (int64_t offset = 0; offset < side; ++offset) shares[offset] = trust(offset) / totals[start + offset];
+    for (int64_t offset = 0; offset < side; ++offset) shares[offset] = weight_at(offset) / totals[start + offset];
   }
+}
+
+TileGrid make_tile_grid(const Shape& size, const Shape& tile, int64_t stride) {
+  return {AxisTiles(size[0], tile[0], stride),
+          size.size() == 3 ? AxisTiles(size[1], tile[1], stride) : AxisTiles(1, 1, 1),
+          AxisTiles(size.back(), tile.back(), stride)};
 }
 
 Shape largest_tile(const Shape& size, int64_t stride, const std::function<bool(const Shape& tile)>& fits) {

@@ -2,6 +2,7 @@
 
 #include <tapeline/shape.h>
 
+#include <array>
 #include <functional>
 
 namespace tapeline {
@@ -24,6 +25,15 @@ struct AxisTiles {
   /// How much of a tile lies inside the image.
   int64_t extent(int64_t tile) const { return std::min(side, size - starts[tile]); }
 };
+
+/// Tiles are run a layer of the first axis at a time, so a picture's are those of a volume of [H, 1, W].
+using TileGrid = std::array<AxisTiles, 3>;
+using TileIndex = std::array<int64_t, 3>;
+
+inline std::array<int64_t, 3> as_tiled(const Shape& size) {
+  return {size[0], size.size() == 3 ? size[1] : 1, size.back()};
+}
+TileGrid make_tile_grid(const Shape& size, const Shape& tile, int64_t stride);
 
 /// The padded image itself if that `fits`; else it cuts the longest axis into one more tile until a tile does.
 Shape largest_tile(const Shape& size, int64_t stride, const std::function<bool(const Shape& tile)>& fits);

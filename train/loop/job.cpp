@@ -117,7 +117,7 @@ void Job::resolve(int64_t stride) {
 
   TrainConfig& train = config_.train;
   if (train.epochs) {
-    train.steps = (*train.epochs * std::ssize(dataset_->files(Split::Train)) + train.batch_size - 1) / train.batch_size;
+    train.steps = (*train.epochs * dataset_->samples_per_epoch() + train.batch_size - 1) / train.batch_size;
     train.epochs.reset();
   }
   train.micro_batch_size = train.micro_batch_size.value_or(train.batch_size);

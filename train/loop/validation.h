@@ -1,5 +1,6 @@
 #pragma once
 
+#include "train/inference/inference.h"
 #include "train/loop/learner.h"
 #include "train/report/gallery.h"
 
@@ -14,5 +15,8 @@ struct Validation {
 
 /// Scores the learner's published weights on the validation files, in float32 as `eval` does.
 Validation run_validation(const Job& job, const Learner& learner, Monitor& monitor);
+
+/// The most that validation takes, beside the model and the data set. It runs nothing.
+Inference::Memory validation_memory(const Config& config, const Dataset& dataset, Model& model, const Device& device);
 
 }  // namespace tapeline

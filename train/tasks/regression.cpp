@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include "framework/base/check.h"
-#include "train/images/formats.h"
 #include "train/scores/mean.h"
 #include "train/scores/psnr.h"
 #include "train/tasks/task.h"
@@ -12,18 +11,12 @@ namespace {
 
 double square(double value) { return value * value; }
 
-/// Of a channel, where a grey image has three equal ones.
-const ChannelStatistics& channel(const std::vector<ChannelStatistics>& all, size_t c) {
-  return all[std::min(c, all.size() - 1)];
-}
-
 TargetSpec choose_targets(const std::vector<Surveyed>& pairs, const Config& config, int64_t in_channels,
                           Findings& findings) {
   std::map<int64_t, int64_t> files_with;
   for (const Surveyed& pair : pairs) ++files_with[std::ssize(pair.target_statistics)];
   TargetSpec spec{.channels = usual_channels(files_with), .type = pairs[0].target_type};
   std::vector<const Surveyed*> training;
-  double pixels = 0;
   for (const Surveyed& pair : pairs) {
     const int64_t channels = std::ssize(pair.target_statistics);
     if (channels != spec.channels && !(channels == 1 && spec.channels == 3)) {
@@ -31,28 +24,26 @@ TargetSpec choose_targets(const std::vector<Surveyed>& pairs, const Config& conf
                                               pair.files.targets[0].string(), channels, spec.channels));
     }
     if (pair.target_type != spec.type) spec.type = SampleType::Float32;
-    if (!pair.training) continue;
+    if (!pair.training || pair.scored_pixels == 0) continue;
     training.push_back(&pair);
-    pixels += static_cast<double>(pair.size.product());
+    if (!spec.nodata && pair.target_nodata && std::isfinite(*pair.target_nodata)) spec.nodata = *pair.target_nodata;
   }
   if (training.empty()) return spec;
 
   double low = INFINITY, high = -INFINITY, from_overall = 0, from_image = 0;
   for (int64_t c = 0; c < spec.channels; ++c) {
-    double mean = 0, variance = 0;
-    for (const Surveyed* pair : training)
-      mean += channel(pair->target_statistics, c).mean * static_cast<double>(pair->size.product()) / pixels;
-    for (const Surveyed* pair : training) {
-      const ChannelStatistics& own = channel(pair->target_statistics, c);
-      variance +=
-          (square(own.deviation) + square(own.mean - mean)) * static_cast<double>(pair->size.product()) / pixels;
-      from_overall += square(own.mean - mean);
-      from_image += square(own.mean - channel(pair->image_statistics, c).mean);
-      low = std::min(low, own.low);
-      high = std::max(high, own.high);
+    std::vector<ChannelStatistics> each(training.size());
+    std::ranges::transform(training, each.begin(),
+                           [&](const Surveyed* pair) { return channel(pair->target_statistics, c); });
+    const ChannelStatistics all = pooled(each);
+    for (size_t i = 0; i < each.size(); ++i) {
+      from_overall += square(each[i].mean - all.mean);
+      from_image += square(each[i].mean - channel(training[i]->image_statistics, c).mean);
     }
-    spec.scaling.offset.push_back(mean);
-    spec.scaling.scale.push_back(variance > 0 ? std::sqrt(variance) : 1);
+    low = std::min(low, all.low);
+    high = std::max(high, all.high);
+    spec.scaling.offset.push_back(all.mean);
+    spec.scaling.scale.push_back(all.deviation > 0 ? all.deviation : 1);
   }
   spec.peak = spec.type == SampleType::UInt8 ? 255 : high > low ? high - low : 1;
 
@@ -71,20 +62,32 @@ TargetSpec choose_targets(const std::vector<Surveyed>& pairs, const Config& conf
   return spec;
 }
 
-/// From the model's units to the targets' units and type.
 Image as_target(std::vector<float> values, const DataSpec& spec, const Example& input) {
-  input.target_scaling.undo(values);
-  return {input.image.size, spec.target.channels, std::move(values), spec.target.type, {}, input.image.source};
+  return {input.route.size, spec.target.channels, std::move(values), spec.target.type, {}, input.route.source};
 }
 
-/// Rounded and clamped as its file would hold them.
-std::vector<float> as_written(Image image) {
-  std::vector<float>& values = image.values;
-  const images::Encoding encoding = images::Encoding::of(std::max(image.type, SampleType::UInt8));
-  std::vector<std::byte> stored(values.size() * encoding.bits / 8);
-  images::store_samples(image.type, values.data(), 1, stored.data(), 1, std::ssize(values));
-  images::load_samples(encoding, stored.data(), 0, 1, values.data(), 1, std::ssize(values));
-  return std::move(values);
+float stored(float value, SampleType type) {
+  round_as_stored({&value, 1}, type);
+  return value;
+}
+
+/// Gives NaN the value that the training targets had for no data, or else one that the type has room for.
+void declare_nodata(Image& image, std::optional<double> wanted) {
+  image.type = std::max(image.type, SampleType::UInt8);
+  const bool is_whole = image.type < SampleType::Float32;
+  float mark = wanted ? static_cast<float>(*wanted) : NAN;
+  if (is_whole && stored(mark, image.type) != mark) {
+    mark = image.type == SampleType::UInt8    ? 255
+           : image.type == SampleType::UInt16 ? 65535
+                                              : stored(-0x1p31F, image.type);
+  }
+  // A pixel that has data must not come out as the mark.
+  const float toward = mark > 0 ? -INFINITY : INFINITY;
+  const float beside =
+      is_whole && std::abs(mark) < 0x1p24F ? mark + std::copysign(1.0F, toward) : std::nextafter(mark, toward);
+  round_as_stored(image.values, image.type);
+  for (float& value : image.values) value = std::isnan(value) ? mark : value == mark ? beside : value;
+  image.nodata = mark;
 }
 
 class Regression : public TaskDefinition {
@@ -92,7 +95,7 @@ class Regression : public TaskDefinition {
   Regression() : TaskDefinition({"regression", {{{"l1"}}}}, {"psnr", "PSNR", "dB", 2}) {}
 
   void survey(const RawCase& raw, const DataSpec& /*spec*/, Surveyed& found) const override {
-    found.image_statistics = measure_channels(raw.image);
+    found.target_nodata = raw.target_nodata;
     found.target_statistics = measure_channels(raw.target);
   }
 
@@ -104,22 +107,23 @@ class Regression : public TaskDefinition {
   void encode(Image target, const DataSpec& spec, Example& example) const override {
     fit_channels(target, spec.target.channels);
     example.targets = std::move(target.values);
-    example.target_scaling.apply(example.targets);
   }
 
-  void decode(std::span<const float> outputs, const DataSpec& /*spec*/, bool /*probabilities*/,
-              ModelOutput& output) const override {
-    output.values.insert(output.values.end(), outputs.begin(), outputs.end());
+  void decode(std::span<const float> outputs, int64_t first, const DataSpec& spec, ModelOutput& output) const override {
+    std::ranges::copy(outputs, output.values.begin() + first * spec.target.channels);
   }
 
   Image result(ModelOutput output, const DataSpec& spec, const Example& input) const override {
-    return as_target(std::move(output.values), spec, input);
+    Image image = as_target(std::move(output.values), spec, input);
+    if (!input.missing.empty()) declare_nodata(image, spec.target.nodata);
+    return image;
   }
 
   ImageScore score(const ModelOutput& output, const DataSpec& spec, const Example& example) const override {
     if (!output.finite) return {"", NAN};
-    return {"", psnr(as_written(as_target(output.values, spec, example)),
-                     as_written(as_target(example.targets, spec, example)), spec.target.peak)};
+    std::vector<float> written = output.values;
+    round_as_stored(written, spec.target.type);
+    return {"", psnr(written, example.targets, spec.target.peak)};
   }
 
   Scores summarize(const std::vector<ImageScore>& images, const DataSpec& /*spec*/) const override {

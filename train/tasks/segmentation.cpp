@@ -24,21 +24,22 @@ class Segmentation : public TaskDefinition {
     example.labels = spec.classes.decode(target);
   }
 
-  void decode(std::span<const float> logits, const DataSpec& spec, bool probabilities,
-              ModelOutput& output) const override {
+  void decode(std::span<const float> logits, int64_t first, const DataSpec& spec, ModelOutput& output) const override {
     const int64_t classes = spec.classes.size();
-    for (auto first = logits.begin(); first != logits.end(); first += classes) {
-      const auto largest = std::max_element(first, first + classes);
-      output.labels.push_back(static_cast<int16_t>(largest - first));
-      if (!probabilities) continue;
+    for (int64_t pixel = 0; pixel * classes < std::ssize(logits); ++pixel) {
+      const std::span<const float> own = logits.subspan(pixel * classes, classes);
+      const auto largest = std::ranges::max_element(own);
+      output.labels[first + pixel] = static_cast<int16_t>(largest - own.begin());
+      if (output.values.empty()) continue;
+      const std::span<float> probabilities(&output.values[(first + pixel) * classes], classes);
       float total = 0;
-      for (int64_t c = 0; c < classes; ++c) total += output.values.emplace_back(math::exp(first[c] - *largest));
-      std::for_each(output.values.end() - classes, output.values.end(), [total](float& value) { value /= total; });
+      for (int64_t c = 0; c < classes; ++c) total += probabilities[c] = math::exp(own[c] - *largest);
+      for (float& probability : probabilities) probability /= total;
     }
   }
 
   Image result(ModelOutput output, const DataSpec& spec, const Example& input) const override {
-    return spec.classes.encode(output.labels, input.image.size, input.image.source);
+    return spec.classes.encode(output.labels, input.route.size, input.route.source);
   }
 
   ImageScore score(const ModelOutput& output, const DataSpec& spec, const Example& example) const override {

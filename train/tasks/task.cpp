@@ -23,6 +23,12 @@ std::vector<std::string> task_names() {
   return names;
 }
 
+Scene scene_of(const DataSpec& spec, const Example& example, const ModelOutput* output) {
+  const TaskDefinition& task = task_definition(spec.task);
+  return {example.route.restored(example.image), task.draw(example.labels, example.targets, spec, example),
+          output != nullptr ? task.draw(output->labels, output->values, spec, example) : Layer()};
+}
+
 const Metric& find_metric(const std::string& key) {
   for (const auto task : kTasks) {
     if (task().metric.key == key) return task().metric;

@@ -6,11 +6,12 @@
 
 namespace tapeline {
 
-/// A model's answer for one image.
+/// A model's answer for one image, on the grid of the image's file.
 struct ModelOutput {
   /// A class for each pixel, if the task has classes.
   std::vector<int16_t> labels;
-  /// Channels-last: a regression's outputs, or the classes' probabilities if asked for.
+  /// Channels-last: a regression's outputs in the targets' units, or the classes' probabilities if asked for.
+  /// Where the image has no data they are NaN, and the label is kIgnoredLabel.
   std::vector<float> values;
   bool finite = true;
 };
@@ -21,7 +22,7 @@ struct Layer {
   Image image;
 };
 
-/// The pictures of one case, all of one size.
+/// The pictures of one case, on its file's grid and in its units. NaN is no data.
 struct Scene {
   Image input;
   Layer target;
@@ -45,8 +46,8 @@ class TaskDefinition : public TaskTargets {
  public:
   TaskDefinition(TaskRules rules, Metric metric) : TaskTargets(std::move(rules)), metric(std::move(metric)) {}
 
-  /// Appends the answer for some pixels, from the network's channels-last `outputs`.
-  virtual void decode(std::span<const float> outputs, const DataSpec& spec, bool probabilities,
+  /// Fills in the answer for some pixels from `first` on, from the network's channels-last `outputs`.
+  virtual void decode(std::span<const float> outputs, int64_t first, const DataSpec& spec,
                       ModelOutput& output) const = 0;
   /// What is written. It does not need the input's values, which may be freed first.
   virtual Image result(ModelOutput output, const DataSpec& spec, const Example& input) const = 0;
@@ -61,6 +62,8 @@ class TaskDefinition : public TaskTargets {
 };
 
 const TaskDefinition& task_definition(Task task);
+/// Without an `output`, the prediction stays empty. The example's targets must be on its file's grid.
+Scene scene_of(const DataSpec& spec, const Example& example, const ModelOutput* output = nullptr);
 /// Throws InputError if no task has it.
 const Metric& find_metric(const std::string& key);
 

@@ -2,6 +2,7 @@
 
 #include <tapeline/config.h>
 #include <tapeline/device.h>
+#include <tapeline/error.h>
 #include <tapeline/image.h>
 #include <tapeline/monitor.h>
 
@@ -19,21 +20,42 @@ struct PredictOptions {
   Shape tile;
   /// For one image, its results and the work on it.
   int64_t memory_mib = 1536;
-  /// Averages the model's outputs over every combination of mirrored axes.
+  /// Averages the model's outputs over the mirror images that its training used.
   bool average_flips = false;
   /// Segmentation: also gives each class's probability.
   bool probabilities = false;
 };
 
-/// Both have the input's size and geometry, and are ready for `write_image`.
+/// The images have the input's size and geometry, and are ready for `write_image`.
 struct Prediction {
   /// A mask with the training masks' values or colours, or an image in the targets' units and type.
   Image result;
   /// If asked for: float32, with a channel for each class.
   Image probabilities;
+  /// How the input is unlike the training images, in spacing, orientation or range of values.
+  std::vector<std::string> warnings;
 };
 
-/// Applies a trained model to images of any size.
+/// Ends a call over many files that went on past bad ones. Its message lists them.
+class BatchError : public InputError {
+ public:
+  /// What became of the other files.
+  struct Outcome {
+    /// A line for each fault, which starts with the file's name.
+    std::vector<std::string> failures;
+    std::vector<std::filesystem::path> written;
+    Evaluation evaluation;
+  };
+
+  BatchError(const std::string& message, Outcome outcome)
+      : InputError(message), outcome_(std::make_shared<Outcome>(std::move(outcome))) {}
+  const Outcome& outcome() const { return *outcome_; }
+
+ private:
+  std::shared_ptr<const Outcome> outcome_;
+};
+
+/// Applies a trained model to images of any size. Each thread needs a Predictor of its own.
 class Predictor {
  public:
   /// `model` is a model file, or a run folder, whose best weights are preferred. It never causes code to load: call
@@ -43,18 +65,19 @@ class Predictor {
   Predictor(Predictor&&) noexcept;
   Predictor& operator=(Predictor&&) noexcept;
 
-  /// `image` is in its file's own units, as `read_image` gives it.
+  /// `image` is in its file's own units, as `read_image` gives it. A 2-D model takes a stack frame by frame.
   Prediction predict(Image image);
   Prediction predict(const std::filesystem::path& file);
 
   /// Writes a result for each file, and each image in each folder, under its stem in `out`, and probability maps in
   /// `out`/probabilities. Gives the results' paths. Before it writes anything, it refuses inputs that share a stem or
-  /// could be overwritten.
+  /// could be overwritten, and an `out` that holds the data of the model's run. It replaces only results that it wrote
+  /// itself. After a bad file it goes on, and throws BatchError at the end.
   std::vector<std::filesystem::path> predict_files(const std::vector<std::filesystem::path>& inputs,
                                                    const std::filesystem::path& out,
                                                    Monitor& monitor = Monitor::silent());
 
-  /// Scores the predictions for a folder of images against their targets.
+  /// Scores the predictions for a folder of images against their targets. It too goes on after a bad file.
   Evaluation evaluate(const Folders& folders, Monitor& monitor = Monitor::silent());
 
  private:
