@@ -240,6 +240,26 @@ TEST(Blending, HoldsNoMoreThanItMayHoweverLargeTheImage) {
   EXPECT_LT(bounded.passes(), 2 * grid[0].count() * grid[1].count() * grid[2].count());
 }
 
+TEST(Tiles, DoNotMoveWithFusionAndTheirPlansKeepToTheLimit) {
+  for (const char* norm : {"batch", "instance"}) {
+    const auto model = models().at("unet")({{"dims", 2}, {"in_channels", 1}, {"out_channels", 1}, {"norm", norm}});
+    model->eval();
+    const Route route = Route::unchanged({900, 700});
+    for (const int64_t mib : {16, 40, 100}) {
+      std::vector<int64_t> work;
+      for (const bool fused : {true, false}) {
+        const EngineSettings settings({.enabled = fused}, true);
+        const Inference::Memory memory = Inference(*model, regression_spec(2), {.memory_mib = mib}).memory(route);
+        EXPECT_THAT(4 * route.size.product() + memory.answer + memory.work + memory.arena,
+                    testing::AllOf(testing::Le(mib << 20), testing::Gt(mib << 18)))
+            << norm << fused;
+        work.push_back(memory.work);
+      }
+      EXPECT_EQ(work[0], work[1]);
+    }
+  }
+}
+
 TEST_F(Predicting, AveragesOnlyTheFlipsOfTraining) {
   const auto flips = [&](const Strings& overrides) {
     return DataSpec::for_config(config(overrides), DataSpec::kFormat).flips;
@@ -328,6 +348,17 @@ TEST_F(Predicting, ReplacesOnlyItsOwnUneditedResults) {
     EXPECT_THAT([&] { predict(first); }, Refuses(result.string(), "is kept"));
     EXPECT_EQ(read_file(result), bytes);
   }
+}
+
+TEST_F(Predicting, TwoPredictorsShareAProcessWithATrainer) {
+  const fs::path folder = run("run", {"model.norm=instance"}).folder;
+  const auto predict = [&] {
+    return Predictor(folder, {.tile = {16}, .probabilities = true}).predict(root / "images/0.png").probabilities.values;
+  };
+  const std::vector<float> alone = predict();
+  std::array others = {std::async(std::launch::async, predict), std::async(std::launch::async, predict)};
+  EXPECT_EQ(fingerprints(run("again", {"model.norm=instance"}).folder), fingerprints(folder));
+  for (auto& other : others) EXPECT_EQ(other.get(), alone);
 }
 
 }  // namespace

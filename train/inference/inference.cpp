@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "framework/tensor/dry_run.h"
 #include "ops/fixed_statistics.h"
 #include "train/config/engine_settings.h"
 #include "train/inference/mosaic.h"
@@ -110,12 +111,12 @@ const Inference::Cost& Inference::cost(const Shape& tile) {
   const std::vector<int64_t> key(tile.begin(), tile.end());
   if (const auto found = costs_.find(key); found != costs_.end()) return found->second;
   FixedStatistics statistics;
-  evaluate();
-  Trace trace(Trace::Mode::PlanOnly);
-  const FixedStatistics::Scope scope(&statistics);
-  const Tensor total = sum(forward(zeros(batch_of_one(tile, spec_.in_channels), DType::Float32, options_.device)));
-  const int64_t bytes = trace.report().arena_bytes;
-  return costs_[key] = {bytes, bytes, !statistics.empty()};
+  Tensor output;
+  const DryRun pass = dry_run([&] {
+    const FixedStatistics::Scope scope(&statistics);
+    output = forward(zeros(batch_of_one(tile, spec_.in_channels), DType::Float32, options_.device));
+  });
+  return costs_[key] = {pass.live_bytes, pass.arena_bytes, !statistics.empty()};
 }
 
 int64_t Inference::answer_bytes(const Route& route) const {
