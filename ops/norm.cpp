@@ -1,4 +1,5 @@
 #include "ops/define.h"
+#include "ops/fixed_statistics.h"
 
 namespace tapeline {
 namespace {
@@ -8,6 +9,8 @@ struct Population {
   Shape dims;
   double count = 1;
   int64_t groups = 0;
+  /// As for instance and group norm, whose statistics would differ between the tiles of an image.
+  bool is_an_image = false;
 
   Population(const Tensor& x, const Shape& along, int64_t channel_groups = 0) : dims(along), groups(channel_groups) {
     for (const int64_t dim : dims) count *= static_cast<double>(x.shape()[dim]);
@@ -23,10 +26,7 @@ struct Population {
   }
 };
 
-struct Moments {
-  Tensor mean;
-  Tensor variance;
-};
+using Moments = FixedStatistics::Moments;
 
 /// The mean of a corner that holds at least 1 / kShare of the population. Whatever the values, the square of its
 /// distance from the whole mean is then at most kShare variances.
@@ -86,7 +86,8 @@ Tensor normalize(const Tensor& x, const Population& population, const Tensor& we
   TAPELINE_CHECK(is_floating(x.dtype()), "{}: it needs a floating-point input, not {}", OpScope::label().name,
                  to_string(x.dtype()));
   if (x.numel() == 0) return x.clone();
-  const Moments moments = moments_of(x.detach(), population);
+  const auto measure = [&] { return moments_of(x.detach(), population); };
+  const Moments moments = population.is_an_image ? FixedStatistics::next(measure) : measure();
   const DType dtype = moments.mean.dtype();
   const Tensor inverse_spread =
       map({moments.variance, eps}, dtype, [](Arg variance, Arg eps) { return 1 / sqrt(variance + eps); });
@@ -120,7 +121,8 @@ Tensor normalize_channels(const Tensor& x, const Tensor& weight, const Tensor& b
   const Tensor scale = per_channel(weight, x), shift = per_channel(bias, x);
   Shape dims = natural_order(x.dim()).from(2);
   if (batch != nullptr) dims.insert(0, 0);
-  const Population population(x, dims, groups);
+  Population population(x, dims, groups);
+  population.is_an_image = batch == nullptr;
   if (groups == 0 && population.count == 1) {
     fail<InputError>(
         "{}: the input {} has a single value for each channel, which has no spread; use a larger patch or "

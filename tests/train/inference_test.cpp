@@ -260,6 +260,27 @@ TEST(Tiles, DoNotMoveWithFusionAndTheirPlansKeepToTheLimit) {
   }
 }
 
+/// Only a norm, so that any difference between tiles is in their statistics.
+class OnlyNorm : public Model {
+ public:
+  Tensor forward(const Tensor& x) override { return group_norm(instance_norm(x) * 2 + 1, 1); }
+};
+
+TEST(Tiles, ShareTheStatisticsOfTheirImage) {
+  OnlyNorm model;
+  // The second is larger than a mosaic.
+  for (const auto& [side, tolerance] : {std::pair(200, 1e-4), std::pair(1024, 0.1)}) {
+    Image image{{side, side}, 1, std::vector<float>(side * side)};
+    RandomStream random(0, "noise");
+    for (int i = 0; i < side * side; ++i)
+      image.values[i] = static_cast<float>(random.uniform() + (i < side * side / 4 ? 5 : 0));
+    const std::vector<float> whole = outputs_of(model, image), tiled = outputs_of(model, image, {.tile = {side / 4}});
+    float largest = 0;
+    for (size_t i = 0; i < whole.size(); ++i) largest = std::max(largest, std::abs(whole[i] - tiled[i]));
+    EXPECT_LT(largest, tolerance);
+  }
+}
+
 TEST_F(Predicting, AveragesOnlyTheFlipsOfTraining) {
   const auto flips = [&](const Strings& overrides) {
     return DataSpec::for_config(config(overrides), DataSpec::kFormat).flips;
