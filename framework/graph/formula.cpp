@@ -27,7 +27,11 @@ int Formula::add(const Instruction& instruction) {
 }
 
 int Formula::add(const Expr& expression) {
+  // Recording a step makes thousands of short formulas, and growing their lists would cost more than filling them.
+  constexpr size_t kUsualLength = 8;
+  code_.reserve(kUsualLength);
   Visited visited;
+  visited.reserve(kUsualLength);
   return add_node(*this, ExprNode::of(expression), visited);
 }
 
@@ -55,6 +59,7 @@ std::vector<int> Formula::prune(const std::vector<int*>& roots) {
   }
   std::vector<int> renamed(code_.size());
   std::vector<int> loads;
+  loads.reserve(code_.size());
   int kept = 0;
   for (size_t value = 0; value < code_.size(); ++value) {
     if (!needed[value]) continue;

@@ -8,6 +8,8 @@ namespace {
 /// Lists every field that a plan depends on, with lengths, so that no two graphs give the same words.
 class Description {
  public:
+  explicit Description(size_t nodes) { words_.reserve(64 * nodes); }
+
   template <class... Values>
   void add(const Values&... values) {
     (add_one(values), ...);
@@ -56,7 +58,7 @@ Term Term::loading(const View& view) {
 }
 
 Graph::Structure Graph::structure() const {
-  Description description;
+  Description description(nodes.size());
   description.add(nodes, buffers);
   Structure result{description.hash()};
   for (const Node& node : nodes) {

@@ -1,6 +1,7 @@
 #include "framework/tensor/engine.h"
 
 #include "framework/base/check.h"
+#include "framework/tensor/op_scope.h"
 
 namespace tapeline {
 namespace {
@@ -92,34 +93,26 @@ Engine::Pending& Engine::own_pending() {
 
 Engine::Recorder::Recorder(Engine& engine) : engine_(engine), lock_(engine.mutex_), pending_(engine.own_pending()) {}
 
-View Engine::Recorder::view(const std::shared_ptr<Buffer>& buffer, const Layout& layout, bool writes) {
-  if (engine_.pending_.size() > 1 && !pending_.circumstances.inspect) {
+View Engine::Recorder::view(const Tensor& tensor, const Layout& layout, bool writes) {
+  const std::shared_ptr<Buffer>& buffer = TensorState::of(tensor).storage->buffer;
+  TAPELINE_CHECK(&buffer->engine == &engine_, "{}: its tensors are on two devices, {} and {}", OpScope::label().name,
+                 to_string(engine_.device()), to_string(tensor.device()));
+  const bool is_dry = pending_.circumstances.inspect != nullptr;
+  if (!is_dry)
     engine_.run_if([&](const Pending& other) { return &other != &pending_ && other.precedes(*buffer, writes); });
-  }
   // Overwriting all of a failed tensor mends it.
-  if (!writes || !layout.covers(buffer->bytes)) require_values(*buffer);
+  if (buffer->failure && writes && !is_dry && layout.covers(buffer->bytes)) buffer->failure = nullptr;
+  require_values(*buffer);
   const auto [use, is_new] = pending_.uses.try_emplace(buffer.get(), Pending::Use{int(pending_.buffers.size())});
   if (is_new) pending_.buffers.push_back(buffer);
   use->second.writes = use->second.writes || writes;
   return {use->second.slot, layout};
 }
 
-View Engine::Recorder::read(const std::shared_ptr<Buffer>& buffer, const Layout& layout) {
-  return view(buffer, layout, false);
-}
-
-View Engine::Recorder::write(const std::shared_ptr<Buffer>& buffer, const Layout& layout) {
-  const View result = view(buffer, layout, true);
-  if (!pending_.circumstances.inspect) buffer->failure = nullptr;
-  return result;
-}
-
 Expr Engine::Recorder::parameter(double value) {
   pending_.parameters.push_back(value);
   return ExprNode::source(Primitive::Parameter, static_cast<int>(pending_.parameters.size()) - 1);
 }
-
-void Engine::Recorder::add(Node node) { pending_.graph.nodes.push_back(std::move(node)); }
 
 // The graphs of threads that have ended run too, since they would keep their tensors alive for ever.
 std::exception_ptr Engine::evaluate() {

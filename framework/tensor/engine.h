@@ -6,12 +6,10 @@
 #include <unordered_map>
 
 #include "framework/graph/backend.h"
-#include "framework/tensor/dry_run.h"
 #include "framework/tensor/settings.h"
+#include "framework/tensor/tensor_state.h"
 
 namespace tapeline {
-
-class Engine;
 
 /// A tensor's memory, which may not exist until a pending graph runs.
 struct Buffer {
@@ -48,14 +46,14 @@ class Engine {
     explicit Recorder(Engine& engine);
 
     /// These first run other threads' graphs where the order matters, so a tensor is right on any thread.
-    View read(const std::shared_ptr<Buffer>& buffer, const Layout& layout);
-    View write(const std::shared_ptr<Buffer>& buffer, const Layout& layout);
+    View read(const Tensor& tensor, const Layout& layout) { return view(tensor, layout, false); }
+    View write(const Tensor& tensor, const Layout& layout) { return view(tensor, layout, true); }
     /// A number that the plan takes as an input.
     Expr parameter(double value);
-    void add(Node node);
+    void add(Node node) { pending_.graph.nodes.push_back(std::move(node)); }
 
    private:
-    View view(const std::shared_ptr<Buffer>& buffer, const Layout& layout, bool writes);
+    View view(const Tensor& tensor, const Layout& layout, bool writes);
 
     Engine& engine_;
     std::scoped_lock<std::recursive_mutex> lock_;

@@ -8,24 +8,6 @@ namespace {
 
 std::string_view op_name() { return OpScope::label().name; }
 
-/// Engine::Recorder, for tensors.
-class NodeRecorder : public Engine::Recorder {
- public:
-  explicit NodeRecorder(Engine& engine) : Recorder(engine), engine_(engine) {}
-
-  View read(const Tensor& tensor, const Layout& layout) { return Recorder::read(buffer_of(tensor), layout); }
-  View write(const Tensor& tensor, const Layout& layout) { return Recorder::write(buffer_of(tensor), layout); }
-
- private:
-  const std::shared_ptr<Buffer>& buffer_of(const Tensor& tensor) const {
-    TAPELINE_CHECK(&engine_of(tensor) == &engine_, "{}: its tensors are on two devices, {} and {}", op_name(),
-                   to_string(engine_.device()), to_string(tensor.device()));
-    return TensorState::of(tensor).storage->buffer;
-  }
-
-  Engine& engine_;
-};
-
 Engine& first_engine(const std::vector<Operand>& inputs) {
   const auto tensor = std::ranges::find(inputs, false, &Operand::is_number);
   TAPELINE_CHECK(tensor != inputs.end(), "{}: at least one input must be a tensor", op_name());
@@ -58,7 +40,7 @@ void add_map(const Tensor& target, const std::vector<Operand>& inputs, const Ele
   }
   if (target.numel() == 0) return;
 
-  NodeRecorder recorder(engine_of(target));
+  Engine::Recorder recorder(engine_of(target));
   Node node{
       .label = OpScope::label(), .wide = is_wide(layout.dtype), .fresh = write == Write::Fresh, .is_copy = is_copy};
   Term& term = node.inputs.emplace_back(Term{layout.shape, layout.dtype});
@@ -76,6 +58,7 @@ void add_map(const Tensor& target, const std::vector<Operand>& inputs, const Ele
   }
   term.result = term.formula.add(formula(arguments));
   std::vector<View> used;
+  used.reserve(term.loads.size());
   for (const int load : term.formula.prune({&term.result})) used.push_back(term.loads[load]);
   term.loads = std::move(used);
   node.outputs.push_back(recorder.write(target, layout));
@@ -99,7 +82,7 @@ Tensor reduce_run(const Tensor& x, Shape order, int first, int last, Primitive f
     geometry = {1, geometry.length, geometry.outer * geometry.inner};
   }
 
-  NodeRecorder recorder(engine_of(x));
+  Engine::Recorder recorder(engine_of(x));
   Node node{.kind = Node::Kind::Reduce,
             .label = OpScope::label(),
             .wide = is_wide(x.dtype()) || is_wide(dtype),
@@ -215,7 +198,7 @@ std::vector<Tensor> launch(const Op& op, const std::vector<Tensor>& inputs, cons
     return outputs;
   }
 
-  NodeRecorder recorder(engine);
+  Engine::Recorder recorder(engine);
   for (const Tensor& source : sources) node.inputs.push_back(Term::loading(recorder.read(source, layout_of(source))));
   for (const Tensor& output : outputs) node.outputs.push_back(recorder.write(output, layout_of(output)));
   recorder.add(std::move(node));

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "framework/base/check.h"
+#include "framework/tensor/dry_run.h"
 #include "framework/tensor/engine.h"
 
 namespace tapeline {

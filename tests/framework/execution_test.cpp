@@ -3,6 +3,7 @@
 #include <tapeline/random.h>
 
 #include "framework/planner/memory_planner.h"
+#include "framework/tensor/dry_run.h"
 #include "framework/tensor/engine.h"
 #include "tests/framework/outside_device.h"
 #include "tests/framework/support.h"
