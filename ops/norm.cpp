@@ -39,7 +39,7 @@ Tensor rough_mean(Tensor x, const Shape& dims) {
     share = std::max<int64_t>(share * kept / size, 1);
   }
   const Population corner(x, dims);
-  return corner.sum(x) / corner.count;
+  return corner.sum(map({x, 1 / corner.count}, accumulator_dtype(x.dtype()), std::multiplies()));
 }
 
 // One pass over x. Sums are taken about a rough mean, so that subtracting its square cancels only a few bits.

@@ -23,18 +23,18 @@ struct GoldenRun {
 
 // Between them they reach both Winograd schedules, the direct kernel, every norm and every elementary function.
 const GoldenRun kRuns[] = {
-    {2, {"model.channels=[8,96]", "data.patch=[10,12]", "model.upsample=transposed"}, "ea2cc9f75461c4c5"},
+    {2, {"model.channels=[8,96]", "data.patch=[10,12]", "model.upsample=transposed"}, "3d4763578da51df8"},
     {2,
      {"precision.dtype=float16", "model.activation=silu", "model.norm=group", "model.upsample=cubic"},
-     "cb4229f2f85576a0"},
+     "dce2e33d998ae9a7"},
     {2,
      {"precision.dtype=bfloat16", "model.activation=gelu", "model.attention_gates=true", "loss={focal: 1}"},
-     "4b44eb21069eab3e"},
-    {3, {"model.norm=instance", "model.block=residual", "model.downsample=avg_pool"}, "226558dbb134efd4"},
-    {3, {"precision.dtype=float16", "model.activation=tanh", "model.upsample=nearest"}, "25e2231d10577dc3"},
+     "f9142a581aeb97d4"},
+    {3, {"model.norm=instance", "model.block=residual", "model.downsample=avg_pool"}, "bf4bbbfb8fa6cfaf"},
+    {3, {"precision.dtype=float16", "model.activation=tanh", "model.upsample=nearest"}, "d4145a2124640345"},
     {3,
      {"precision.dtype=bfloat16", "optimizer={type: sgd, lr: 0.1, momentum: 0.9}", "schedule.type=poly"},
-     "d4fe246595523564"},
+     "1eefeb4838c59d4b"},
 };
 
 constexpr const char* kConfig = R"(
