@@ -54,6 +54,8 @@ struct Header {
       }
     }
     if (data != file) offset = 0;
+    if (offset == text.size() && offset < kMaxHeaderBytes)
+      fail<InputError>("is truncated: no voxels follow its header");
     const std::scoped_lock lock(teem_mutex);
     nrrdStateVerboseIO = 0;
     io->skipData = AIR_TRUE;

@@ -176,7 +176,7 @@ TiffAxes tifffile_axes(const std::string& description, const TiffPages& pages, c
   using Part = std::pair<char*, int64_t>;
   std::array<Part, 3> fastest_first = {
       Part(&axes.sample, pages.samples), {&axes.column, pages.width}, {&axes.row, pages.height}};
-  if (pages.planar) std::ranges::rotate(fastest_first, fastest_first.begin() + 1);
+  if (pages.planar) std::rotate(fastest_first.begin(), fastest_first.begin() + 1, fastest_first.end());
   for (const auto& [name, size] : fastest_first) {
     if (size == 1) continue;
     // Tools that crop a file often leave its description as it was.
