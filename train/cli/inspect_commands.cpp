@@ -10,6 +10,7 @@
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/loop/learner.h"
+#include "train/report/contact_sheet.h"
 
 namespace tapeline::cli {
 namespace {
@@ -226,11 +227,13 @@ Words names_in(const Registry<Entry>& registry) {
 }  // namespace
 
 int check_command(Arguments& arguments) try {
-  std::string config;
+  std::string config, sheet;
   Words overrides;
   arguments.add_config(config, overrides);
+  arguments.add("--sheet", "FILE", sheet, "Write a PNG file that shows cases beside their targets");
   arguments.parse();
   const Job job(load_config(config, overrides), Console().monitor());
+  if (!sheet.empty()) write_contact_sheet(job.dataset(), sheet);
   const TracedStep step(job, false);
   if (arguments.json) return print_json(as_json(job, step));
   print(job, step);

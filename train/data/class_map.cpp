@@ -179,6 +179,31 @@ std::string ClassMap::name(int64_t label) const {
   return label == 0 ? "background" : fmt::format("class {}", label);
 }
 
+std::vector<Color> ClassMap::colors() const {
+  constexpr std::array<Color, 12> kColors = {{{255, 140, 0},
+                                              {0, 160, 255},
+                                              {0, 200, 120},
+                                              {235, 70, 170},
+                                              {240, 220, 50},
+                                              {150, 100, 255},
+                                              {235, 50, 50},
+                                              {60, 220, 220},
+                                              {160, 210, 40},
+                                              {170, 110, 50},
+                                              {255, 170, 190},
+                                              {40, 70, 200}}};
+  std::vector<Color> own, standard;
+  bool colored = false;
+  for (const ClassEntry& entry : classes) {
+    const MaskValue value = color_of(entry.value, palette);
+    const auto grey = static_cast<uint8_t>(std::clamp(level(value), 0.0, 255.0));
+    own.push_back(std::holds_alternative<Color>(value) ? std::get<Color>(value) : Color{grey, grey, grey});
+    standard.push_back(standard.empty() ? Color{} : kColors[(standard.size() - 1) % kColors.size()]);
+    colored = colored || std::holds_alternative<Color>(value);
+  }
+  return colored ? own : standard;
+}
+
 std::optional<int16_t> ClassMap::label_of(const MaskValue& value, const std::vector<Color>& file_palette) const {
   const auto matches = [&](const MaskValue& wanted) {
     return std::holds_alternative<Color>(wanted) ? grey_if_possible(wanted) == color_of(value, file_palette)

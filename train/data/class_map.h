@@ -56,6 +56,8 @@ struct ClassMap {
   int64_t size() const { return std::ssize(classes); }
   /// The name given in the config, else "background" or "class 1".
   std::string name(int64_t label) const;
+  /// How each class is drawn: in the masks' own colour, or in one that stands out if they are grey.
+  std::vector<Color> colors() const;
   /// Needs only what the config says. Throws InputError for what cannot be a mask.
   MaskCensus census(const Image& mask) const;
   /// A class, kIgnoredLabel, or nothing for a value without a class.

@@ -2,20 +2,14 @@
 
 #include <functional>
 
-#include "train/tasks/task.h"
+#include "train/report/panels.h"
 
 namespace tapeline {
 
-/// How a foreground class is drawn.
-Color class_color(int64_t label);
-
-/// Small pictures of one image, or of the slice of a volume that has the most foreground.
 struct Preview {
   std::string name;
   double score = 0;
-  std::optional<int64_t> slice;
-  /// 8-bit RGB: the input, the target and the prediction.
-  std::array<Image, 3> panels;
+  Panels panels;
 };
 
 /// Keeps previews of the best and worst images that it is offered.
@@ -27,6 +21,9 @@ class Gallery {
   /// Each starts at its extreme, and no image is in both.
   std::vector<const Preview*> worst() const;
   std::vector<const Preview*> best() const;
+
+  /// Of the classes, once an image is kept.
+  std::vector<Color> colors;
 
  private:
   /// By rising score.

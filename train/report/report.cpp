@@ -61,12 +61,12 @@ std::string fact(const std::string& label, const std::string& value) {
   return fmt::format(R"(<div><span class="muted">{}</span><b>{}</b></div>)", label, escaped(value));
 }
 
-std::string class_table(const Evaluation& evaluation) {
+std::string class_table(const Evaluation& evaluation, const std::vector<Color>& colors) {
   if (evaluation.classes.empty()) return "";
   std::string rows;
   for (size_t label = 0; label < evaluation.classes.size(); ++label) {
     const ClassScore& entry = evaluation.classes[label];
-    const Color color = label == 0 ? Color{} : class_color(static_cast<int64_t>(label));
+    const Color color = label < colors.size() ? colors[label] : Color{};
     rows += fmt::format(R"html(<tr><td><span class="swatch" style="background:rgb({},{},{})"></span>{}</td>)html"
                         "<td>{}</td><td>{}</td><td>{}</td><td>{}</td></tr>\n",
                         color[0], color[1], color[2], escaped(entry.name), format_score(entry.dice),
@@ -85,11 +85,12 @@ std::string previews(const char* heading, const std::vector<const Preview*>& cho
   for (const Preview* preview : chosen) {
     html += fmt::format(R"(<p><b>{}</b> <span class="muted">{}{}</span></p><div class="panels">)",
                         escaped(preview->name), describe_score(metric, preview->score),
-                        preview->slice ? fmt::format(", slice {}", *preview->slice) : "");
+                        preview->panels.slice ? fmt::format(", slice {}", *preview->panels.slice) : "");
+    const std::array panels = {&preview->panels.input, &preview->panels.target, &preview->panels.prediction};
     for (size_t index = 0; index < kCaptions.size(); ++index) {
       html +=
           fmt::format(R"(<figure><img alt="{0}" src="data:image/png;base64,{1}"><figcaption>{0}</figcaption></figure>)",
-                      kCaptions[index], base64(encode_png(preview->panels[index])));
+                      kCaptions[index], base64(encode_png(*panels[index])));
     }
     html += "</div>\n";
   }
@@ -144,7 +145,7 @@ std::string Report::html(const std::string& title, const Config& config, const R
   if (record.last) chart("Validation " + find_metric(record.last->metric).heading(), score_);
   if (config.schedule.type != "constant" || config.schedule.warmup_steps > 0) chart("Learning rate", lr_);
   if (config.precision.grad_scaler.enabled.value_or(false)) chart("Loss scale (log₂)", log_scale_);
-  page += "</div>\n" + class_table(latest);
+  page += "</div>\n" + class_table(latest, gallery.colors);
 
   page += previews("Best validation images", gallery.best(), latest.metric);
   page += previews("Worst validation images", gallery.worst(), latest.metric);

@@ -26,7 +26,8 @@ std::vector<std::string> task_names() {
 Scene scene_of(const DataSpec& spec, const Example& example, const ModelOutput* output) {
   const TaskDefinition& task = task_definition(spec.task);
   return {example.route.restored(example.image), task.draw(example.labels, example.targets, spec, example),
-          output != nullptr ? task.draw(output->labels, output->values, spec, example) : Layer()};
+          output != nullptr ? task.draw(output->labels, output->values, spec, example) : Layer(),
+          spec.classes.colors()};
 }
 
 const Metric& find_metric(const std::string& key) {

@@ -27,6 +27,8 @@ struct Scene {
   Image input;
   Layer target;
   Layer prediction;
+  /// Of the classes.
+  std::vector<Color> colors;
 };
 
 /// The score by which a task's models are ranked.
