@@ -3,7 +3,7 @@
 #include <set>
 
 #include "framework/base/text.h"
-#include "train/data/survey.h"
+#include "train/data/class_warnings.h"
 
 namespace tapeline {
 namespace {
@@ -56,14 +56,18 @@ class Evidence {
           "data.classes",
           all.empty() ? "only ignored pixels" : "only the value " + listed(all));
     }
-    const size_t with_1 = first_with(grey(1)), with_255 = first_with(grey(255));
-    if (all == Values{grey(0), grey(1), grey(255)} && std::ranges::none_of(each_, [](const Values& own) {
-          return own.contains(grey(1)) && own.contains(grey(255));
-        })) {
+    // One class, which each tool marks with its own highest value.
+    Values marks = all;
+    marks.erase(grey(0));
+    const Values usual = {grey(1), grey(255), grey(65535)};
+    const auto has_two_marks = [](const Values& own) { return own.size() - own.count(grey(0)) > 1; };
+    if (all.contains(grey(0)) && marks.size() > 1 && std::ranges::includes(usual, marks) &&
+        std::ranges::none_of(each_, has_two_marks)) {
       return fmt::format(
-          "{} marks with 1, but {} with 255. Set data.threshold: 1 if they mean the same, else data.classes or "
+          "{} marks with {}, but {} with {}. Set data.threshold: 1 if they mean the same, else data.classes or "
           "data.ignore",
-          name(with_1), name(with_255));
+          name(first_with(*marks.begin())), to_string(*marks.begin()), name(first_with(*marks.rbegin())),
+          to_string(*marks.rbegin()));
     }
     return "";
   }
@@ -93,35 +97,51 @@ class Evidence {
     return "";
   }
 
-  void warn(Findings& findings) const {
-    if (std::ranges::any_of(all, is_color)) return;
-    if (all.size() > 2 && *all.rbegin() == grey(255) && *std::next(all.rbegin()) < grey(kMaxGuessedClasses)) {
-      findings.warnings.emplace_back(
-          "the masks hold 255 beside small values, and it becomes a class; if it marks pixels to leave out, set "
-          "data.ignore: 255");
+  /// Gives guessed classes the names that the files have for them. Returns how files disagree on them, or empty.
+  std::string merge_names(std::vector<ClassEntry>& classes) const {
+    std::map<std::string, std::map<int64_t, size_t>> users;  // By name and label, the first file.
+    for (size_t i = 0; i < pairs_.size(); ++i) {
+      for (const auto& [label, text] : pairs_[i].mask.names) {
+        // 3D Slicer's default names only count the segments.
+        if (!text.empty() && !text.starts_with("Segment_") && each_[i].contains(label)) users[text].emplace(label, i);
+      }
     }
-    // Objects are numbered from 1 in each mask, and their number varies.
-    std::set<size_t> numbers;
-    for (const Values& own : each_) {
-      if (!own.empty() && *own.rbegin() != grey(std::ssize(own) - 1)) return;
-      numbers.insert(own.size());
+    for (const auto& [text, labels] : users) {
+      const auto first = *labels.begin(), last = *labels.rbegin();
+      if (first.first != last.first) {
+        return fmt::format(
+            "the segment '{:.60}' is {} in {}, but {} in {}. Give it one label in all files, or for one class set "
+            "data.threshold: 1",
+            text, first.first, name(first.second), last.first, name(last.second));
+      }
+      const auto entry = std::ranges::find(classes, grey(first.first), &ClassEntry::value);
+      if (entry != classes.end() && entry->name.empty()) entry->name = text;
     }
-    if (all.size() > 5 && (numbers.size() > 1 || all.size() > 32)) {
-      findings.warnings.push_back(
-          fmt::format("the masks' {} values look like instance ids, and each becomes a class; to segment all objects "
-                      "as one class, set data.threshold: 1",
-                      all.size()));
-    }
+    return "";
   }
 
-  void report_strangers(const ClassMap& map, const Config& config, Findings& findings) const {
+  /// What else may explain why the values are no classes.
+  std::string hints() const {
+    for (const Surveyed& pair : pairs_) {
+      if (pair.mask.alpha)
+        return fmt::format(". If the masks' alpha holds the labels, set data.mask_channel: {}", *pair.mask.alpha);
+      if (pair.target_nodata == 0.0F) return std::string(". Also, ") + kZeroIsNoData;
+    }
+    return all.size() > kMaxGuessedClasses && std::ranges::any_of(all, is_color)
+               ? ". If one channel holds the labels, set data.mask_channel"
+               : "";
+  }
+
+  void warn(const ClassMap& map, Findings& findings) const { warn_of_guess(pairs_, map, findings); }
+
+  void report_unlisted(const ClassMap& map, const Config& config, Findings& findings) const {
     for (size_t i = 0; i < pairs_.size(); ++i) {
-      Values strangers = each_[i];
-      std::erase_if(strangers,
+      Values unlisted = each_[i];
+      std::erase_if(unlisted,
                     [&](const MaskValue& value) { return map.label_of(value, pairs_[i].mask.palette).has_value(); });
-      if (strangers.empty()) continue;
+      if (unlisted.empty()) continue;
       findings.problems.push_back(fmt::format("{}: holds {}, which neither data.ignore nor {} has", name(i),
-                                              listed(strangers), config.where("data.classes")));
+                                              listed(unlisted), config.where("data.classes")));
     }
   }
 
@@ -161,17 +181,19 @@ std::string guess(ClassMap& map, const Evidence& evidence, const std::string& pa
                          *map.threshold);
     }
     map.classes = {{*all.begin()}, {*all.rbegin()}};
+    evidence.warn(map, findings);
     return "";
   }
   if (!palette_objection.empty()) return palette_objection;
   const int64_t given = config.model.out_channels.value_or(0);
   if (given >= 2 && given <= INT16_MAX && !all.empty() && *all.begin() >= grey(0) && *all.rbegin() < grey(given)) {
     for (int64_t value = 0; value < given; ++value) map.classes.push_back({value});
-    return "";
+    return evidence.merge_names(map.classes);
   }
-  if (std::string objection = evidence.objection(); !objection.empty()) return objection;
+  if (std::string objection = evidence.objection(); !objection.empty()) return objection + evidence.hints();
   map.classes = classes_for(all);
-  evidence.warn(findings);
+  if (std::string objection = evidence.merge_names(map.classes); !objection.empty()) return objection;
+  evidence.warn(map, findings);
   std::vector<std::string> parts;
   for (const ClassEntry& entry : map.classes)
     parts.push_back(fmt::format("{} -> {}", to_string(entry.value), parts.size()));
@@ -187,7 +209,7 @@ ClassMap choose_classes(const std::vector<Surveyed>& pairs, const Config& config
   const Evidence evidence(pairs, map);
   const std::string palette_objection = evidence.merge_palettes(map.palette);
   if (!map.classes.empty()) {
-    evidence.report_strangers(map, config, findings);
+    evidence.report_unlisted(map, config, findings);
   } else if (const std::string objection = guess(map, evidence, palette_objection, config, findings);
              !objection.empty()) {
     findings.problems.push_back(

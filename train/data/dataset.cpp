@@ -193,7 +193,8 @@ Dataset::Dataset(const Config& config, const TaskTargets& task, int threads, int
     : task_(&task), spec_(DataSpec::for_config(config, format)) {
   Findings findings;
   const Readers readers{threads, std::max(config.data.cache_mib << 20, kLeastReadingBytes)};
-  std::vector<Surveyed> pairs = survey(find_pairs(config.data, findings), spec_, task, readers, findings);
+  std::vector<Surveyed> pairs =
+      survey(split_cases(config, spec_.channel_files, findings), spec_, task, readers, findings);
   if (!pairs.empty()) {
     spec_.in_channels = choose_channels(pairs, config, findings);
     fit_steps(pairs, config, spec_, findings);
@@ -215,7 +216,7 @@ Dataset::Dataset(const Config& config, const TaskTargets& task, int threads, int
   fit_ct(pairs, task, readers_, spec_);
   cache_ = std::make_unique<Cache>(config.data, readers_);
 
-  warn_of_leaks(pairs, findings);
+  check_split(pairs, spec_.classes, findings);
   std::vector<std::string> absent;
   for (int64_t label = 0; label < spec_.classes.size(); ++label) {
     if (summary_.class_pixels[label] == 0) absent.push_back(spec_.classes.name(label));

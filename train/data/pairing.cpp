@@ -1,100 +1,171 @@
 #include "train/data/pairing.h"
 
-#include <tapeline/image.h>
-
-#include <unordered_set>
+#include <set>
 
 #include "framework/base/check.h"
 #include "framework/base/text.h"
+#include "train/data/matching.h"
 
 namespace tapeline {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMaxCuts = 4;
 constexpr size_t kMaxListed = 200;
 
-struct Affix {
-  size_t before = 0;
-  size_t after = 0;
-
-  std::string_view strip(std::string_view stem) const { return stem.substr(before, stem.size() - before - after); }
-};
-
-/// The image files of one folder.
-struct Side {
-  std::vector<fs::path> files;
-  std::vector<std::string> stems;
-
-  Side(const fs::path& folder, Findings& findings) {
-    try {
-      for (const fs::path& file : list_images(folder)) {
-        if (!stems.empty() && stems.back() == image_stem(file)) {
-          findings.problems.push_back(
-              fmt::format("{}: has the same stem as {}", file.string(), files.back().filename().string()));
-          continue;
-        }
-        files.push_back(file);
-        stems.push_back(image_stem(file));
-      }
-      if (files.empty())
-        fail<InputError>("{}: holds no PNG, JPEG, BMP, TIFF or NIfTI file (subfolders are not searched)",
-                         folder.string());
-    } catch (const InputError& error) {
-      findings.problems.emplace_back(error.what());
+void drop_duplicates(Listing& listing, Findings& findings) {
+  if (listing.has_ids()) return;
+  std::vector<ListedFile> kept;
+  for (const ListedFile& file : listing.files) {
+    if (kept.empty() || kept.back().key != file.key) {
+      kept.push_back(file);
+    } else {
+      findings.problems.push_back(
+          fmt::format("{}: has the same stem as {}", file.path.string(), kept.back().path.filename().string()));
     }
   }
-
-  /// 0, and the lengths of the longest starts or ends that all stems share and that stop at a separator.
-  std::vector<size_t> cuts(bool at_end) const {
-    std::vector<size_t> lengths;
-    for (size_t i = 0;; ++i) {
-      const auto letter = [&](const std::string& stem) { return stem[at_end ? stem.size() - 1 - i : i]; };
-      if (!std::ranges::all_of(
-              stems, [&](const std::string& stem) { return i < stem.size() && letter(stem) == letter(stems[0]); }))
-        break;
-      if (std::string_view("_-.").find(letter(stems[0])) != std::string_view::npos) lengths.push_back(i + 1);
-    }
-    if (lengths.size() > kMaxCuts) lengths.erase(lengths.begin() + kMaxCuts / 2, lengths.end() - kMaxCuts / 2);
-    lengths.insert(lengths.begin(), 0);
-    return lengths;
-  }
-
-  std::vector<Affix> affixes() const {
-    const size_t shortest = std::ranges::min_element(stems, {}, &std::string::size)->size();
-    std::vector<Affix> result;
-    for (const size_t before : cuts(false)) {
-      for (const size_t after : cuts(true)) {
-        if (before + after < shortest) result.push_back({before, after});
-      }
-    }
-    return result;
-  }
-
-  std::string pattern(const Affix& affix) const {
-    return stems[0].substr(0, affix.before) + "*" + stems[0].substr(stems[0].size() - affix.after);
-  }
-};
-
-/// The affixes that pair the most files; the first tried is none at all.
-std::array<Affix, 2> best_affixes(const Side& images, const Side& targets) {
-  std::array<Affix, 2> best{};
-  size_t most = 0;
-  const std::vector<Affix> target_affixes = targets.affixes();
-  for (const Affix& image_affix : images.affixes()) {
-    std::unordered_set<std::string_view> keys;
-    for (const std::string& stem : images.stems) keys.insert(image_affix.strip(stem));
-    for (const Affix& affix : target_affixes) {
-      const size_t paired = std::ranges::count_if(
-          targets.stems, [&](const std::string& stem) { return keys.contains(affix.strip(stem)); });
-      if (paired > most) best = {image_affix, affix};
-      most = std::max(most, paired);
-      if (most == std::min(images.stems.size(), targets.stems.size())) return best;
-    }
-  }
-  return best;
+  listing.files = std::move(kept);
 }
+
+std::vector<std::string> variants_of(const std::vector<ListedFile>& files) {
+  std::vector<std::string> variants;
+  for (const ListedFile& file : files) variants.push_back(without_extension(file.variant));
+  return variants;
+}
+
+/// The pattern of each channel that a listing gives. Where a case has several files, all cases must have the same.
+std::vector<fs::path> channel_patterns(const Listing& listing, const Grouping& grouping, const Affix& affix,
+                                       Findings& findings) {
+  const std::vector<ListedFile>& fullest =
+      std::ranges::max_element(grouping.files, {}, [](const auto& entry) { return entry.second.size(); })->second;
+  if (fullest.size() == 1) return {listing.base / (listing.has_ids() ? listing.pattern : affix.around(kIdMark))};
+  const std::vector<std::string> wanted = variants_of(fullest);
+  for (const auto& [name, files] : grouping.files) {
+    if (variants_of(files) == wanted) continue;
+    findings.problems.push_back(fmt::format("{}: its case has the files {}, but another has the channels {}",
+                                            files[0].path.string(), join(variants_of(files), ", ", 8),
+                                            join(wanted, ", ", 8)));
+  }
+  findings.notes.push_back(
+      fmt::format("each case's channels in {} are {}", listing.base.string(), join(wanted, ", ", 8)));
+  std::vector<fs::path> patterns;
+  for (const ListedFile& file : fullest) patterns.push_back(listing.base / file.variant);
+  return patterns;
+}
+
+/// Without the folders that all start with, and without extensions if the rest tells them apart.
+std::vector<std::string> portable(const std::vector<fs::path>& patterns) {
+  std::string shared = patterns[0].string().substr(0, patterns[0].string().find(kIdMark));
+  for (const fs::path& pattern : patterns)
+    shared.erase(std::ranges::mismatch(shared, pattern.native()).in1, shared.end());
+  std::vector<std::string> whole, stems;
+  for (const fs::path& pattern : patterns) {
+    whole.push_back(pattern.string().substr(shared.rfind('/') + 1));
+    stems.push_back(without_extension(whole.back()));
+  }
+  return std::set(stems.begin(), stems.end()).size() == stems.size() ? stems : whole;
+}
+
+void append(std::vector<fs::path>& paths, const std::vector<ListedFile>& files) {
+  for (const ListedFile& file : files) paths.push_back(file.path);
+}
+
+class CaseFinder {
+ public:
+  explicit CaseFinder(Findings& findings) : findings_(findings) {}
+
+  void pair(const Listing& images, const Listing& targets, bool masks) {
+    const Pairing pairing = best_pairing(groupings(images, true), groupings(targets, false));
+    const auto& [image_affix, target_affix, paired] = pairing.affixes;
+    if (image_affix != target_affix) {
+      findings_.notes.push_back(fmt::format("images named {} are paired with targets named {} in {}",
+                                            image_affix.around("*"), target_affix.around("*"),
+                                            targets.source.string()));
+    }
+    channels = channel_patterns(images, pairing.first, image_affix, findings_);
+    for (const auto& [name, files] : pairing.first.files)
+      append(cases_[std::string(image_affix.strip(name))].images, files);
+    for (const auto& [name, files] : pairing.second.files) {
+      append(cases_[std::string(target_affix.strip(name))].targets, files);
+      if (files.size() > 1 && !masks)
+        findings_.problems.push_back(
+            fmt::format("{}: is one of {} targets of one case", files[0].path.string(), files.size()));
+    }
+    if (pairing.second.files.size() < targets.files.size() && masks)
+      findings_.notes.push_back(
+          fmt::format("a case's targets in {} are merged, as one object each", targets.source.string()));
+    drop_orphans(images, targets, paired);
+  }
+
+  /// Gives each case a further image, or its `scored` mask.
+  void add(const Listing& listing, bool is_scored) {
+    if (cases_.empty()) return;
+    Grouping known{.whole = listing.has_ids() && names_are_ids};
+    for (const auto& entry : cases_) known.files[entry.first];
+    const Pairing pairing = best_pairing({known}, groupings(listing, false));
+    std::map<std::string_view, const std::vector<ListedFile>*> found;
+    for (const auto& [name, files] : pairing.second.files) found[pairing.affixes.second.strip(name)] = &files;
+    if (!is_scored)
+      std::ranges::copy(channel_patterns(listing, pairing.second, pairing.affixes.second, findings_),
+                        std::back_inserter(channels));
+    for (auto& [name, files] : cases_) {
+      const auto own = found.find(pairing.affixes.first.strip(name));
+      if (own == found.end() || (is_scored && own->second->size() > 1)) {
+        findings_.problems.push_back(
+            fmt::format("{}: has {} {} in {}", files.images[0].string(), own == found.end() ? "no" : "more than one",
+                        is_scored ? "scored mask" : "further channel", listing.source.string()));
+      } else if (is_scored) {
+        files.scored = own->second->front().path;
+      } else {
+        append(files.images, *own->second);
+      }
+    }
+    std::erase_if(cases_, [&](const auto& entry) { return entry.second.images.size() != channels.size(); });
+  }
+
+  std::vector<CaseFiles> cases() const {
+    std::vector<CaseFiles> all;
+    for (const auto& [name, files] : cases_) {
+      if (files.images.size() == channels.size()) all.push_back({name, files.images, files.targets, files.scored});
+    }
+    return all;
+  }
+
+  std::vector<fs::path> channels;
+  bool names_are_ids = false;
+
+ private:
+  /// Published sets often have targets for only some images. A pattern for the targets says that those are wanted.
+  void drop_orphans(const Listing& images, const Listing& targets, size_t paired) {
+    names_are_ids = images.has_ids() || targets.has_ids();
+    std::vector<fs::path> unlabelled;
+    for (const auto& [name, files] : cases_) {
+      if (files.images.empty())
+        findings_.problems.push_back(
+            fmt::format("{}: has no image in {}", files.targets[0].string(), images.source.string()));
+      if (files.targets.empty()) unlabelled.push_back(files.images[0]);
+    }
+    std::erase_if(cases_,
+                  [](const auto& entry) { return entry.second.images.empty() || entry.second.targets.empty(); });
+    if (unlabelled.empty()) return;
+    if (targets.has_ids() && paired > 0) {
+      findings_.warnings.push_back(fmt::format("only images with a target in {} are used, which skips {}",
+                                               targets.source.string(), count_and_name(unlabelled, "image")));
+      return;
+    }
+    for (const fs::path& file : unlabelled) {
+      const bool advise = file == unlabelled[0] && !targets.has_ids();
+      findings_.problems.push_back(fmt::format("{}: has no target in {}{}", file.string(), targets.source.string(),
+                                               !advise ? ""
+                                               : paired > 0
+                                                   ? "; to skip such images, give the targets as a pattern with {id}"
+                                                   : "; to pair other names, give both as patterns with {id}"));
+    }
+  }
+
+  Findings& findings_;
+  std::map<std::string, CaseFiles> cases_;
+};
 
 }  // namespace
 
@@ -104,45 +175,38 @@ void Findings::fail_on_problems() const {
     fail<InputError>("the data has {} problems:\n  {}", problems.size(), join(problems, "\n  ", kMaxListed));
 }
 
-std::vector<CaseFiles> find_cases(const Folders& folders, Findings& findings) {
-  const Side images(folders.images, findings), targets(folders.targets, findings);
-  if (images.files.empty() || targets.files.empty()) return {};
-  const auto [image_affix, target_affix] = best_affixes(images, targets);
-  if (images.pattern(image_affix) != targets.pattern(target_affix)) {
-    findings.notes.push_back(fmt::format("images named {} are paired with targets named {} in {}",
-                                         images.pattern(image_affix), targets.pattern(target_affix),
-                                         folders.targets.string()));
+std::vector<CaseFiles> find_cases(const Folders& folders, Findings& findings, bool masks,
+                                  std::vector<std::string>* channel_files) {
+  std::vector<Listing> listings = {{folders.images, findings}};
+  for (const fs::path& source : folders.more_images) listings.emplace_back(source, findings);
+  const size_t image_lists = listings.size();
+  listings.emplace_back(folders.targets, findings);
+  if (!folders.scored.empty()) listings.emplace_back(folders.scored, findings);
+  if (std::ranges::any_of(listings, [](const Listing& listing) { return listing.files.empty(); })) return {};
+  try {
+    separate_kinds({listings.data(), image_lists}, listings[image_lists],
+                   folders.scored.empty() ? nullptr : &listings.back(), masks);
+  } catch (const InputError& error) {
+    findings.problems.emplace_back(error.what());
+    return {};
   }
-  struct Pair {
-    fs::path image, target;
-  };
-  std::map<std::string, Pair> by_stem;
-  for (size_t i = 0; i < images.files.size(); ++i)
-    by_stem[std::string(image_affix.strip(images.stems[i]))].image = images.files[i];
-  for (size_t i = 0; i < targets.files.size(); ++i)
-    by_stem[std::string(target_affix.strip(targets.stems[i]))].target = targets.files[i];
-  std::vector<CaseFiles> pairs;
-  for (const auto& [stem, pair] : by_stem) {
-    if (pair.target.empty()) {
-      findings.problems.push_back(
-          fmt::format("{}: has no target in {}", pair.image.string(), folders.targets.string()));
-    } else if (pair.image.empty()) {
-      findings.problems.push_back(fmt::format("{}: has no image in {}", pair.target.string(), folders.images.string()));
-    } else {
-      pairs.push_back({stem, {pair.image}, {pair.target}});
-    }
+  for (Listing& listing : listings) {
+    drop_duplicates(listing, findings);
+    // Files that are named one by one belong together.
+    if (listing.files[0].path == listing.source && listings[0].files[0].path == folders.images)
+      listing.files[0].key = listings[0].files[0].key;
   }
-  return pairs;
-}
 
-std::vector<CaseFiles> find_inputs(const std::vector<fs::path>& inputs,
-                                   const std::vector<std::string>& /*channel_files*/, Findings& findings) {
-  std::vector<CaseFiles> cases;
-  for (const fs::path& input : inputs) {
-    const std::vector<fs::path> found = fs::is_directory(input) ? list_images(input) : std::vector{input};
-    if (found.empty()) findings.problems.push_back(input.string() + ": holds no images");
-    for (const fs::path& file : found) cases.push_back({image_stem(file), {file}});
+  CaseFinder finder(findings);
+  finder.pair(listings[0], listings[image_lists], masks);
+  for (size_t i = 1; i < listings.size(); ++i) {
+    if (i != image_lists) finder.add(listings[i], i > image_lists);
   }
+  const std::vector<CaseFiles> cases = finder.cases();
+  if (!listings[0].has_ids() && listings[0].pattern.empty() && listings[0].files[0].key.find('/') != std::string::npos)
+    findings.notes.push_back(fmt::format("the images are in subfolders of {}", folders.images.string()));
+  report_skipped(listings, cases, findings);
+  if (channel_files != nullptr && finder.channels.size() > 1) *channel_files = portable(finder.channels);
   return cases;
 }
 

@@ -27,10 +27,14 @@ struct Findings {
   void fail_on_problems() const;
 };
 
-/// In byte order of their names. Missing folders, orphans and duplicates become problems.
-std::vector<CaseFiles> find_cases(const Folders& folders, Findings& findings);
+/// The cases in folders or patterns, in byte order of their names. Missing folders, orphans and duplicates become
+/// problems. `masks` says whether the targets are masks. If each case has several images, `channel_files` receives a
+/// pattern for each, such as "{id}_0001" or "{id}/t2".
+std::vector<CaseFiles> find_cases(const Folders& folders, Findings& findings, bool masks = true,
+                                  std::vector<std::string>* channel_files = nullptr);
 
-/// The cases, without targets, in the files and folders that a user gives a model. What is missing becomes a problem.
+/// The cases, without targets, in the files, folders and patterns that a user gives a model. Files that match its
+/// `channel_files` are joined. What is missing becomes a problem.
 std::vector<CaseFiles> find_inputs(const std::vector<std::filesystem::path>& inputs,
                                    const std::vector<std::string>& channel_files, Findings& findings);
 

@@ -4,8 +4,10 @@
 
 namespace tapeline {
 
-/// The cases of both splits, with only `files` and `training` filled in.
-std::vector<Surveyed> find_pairs(const DataConfig& data, Findings& findings);
-void warn_of_leaks(const std::vector<Surveyed>& pairs, Findings& findings);
+/// The cases of both splits, with only `files` and `training` filled in. `channel_files` is as for `find_cases`.
+std::vector<Surveyed> split_cases(const Config& config, std::vector<std::string>& channel_files, Findings& findings);
+
+/// Warns of what makes the validation score mislead: cases that are nearly training cases, and classes that it lacks.
+void check_split(const std::vector<Surveyed>& cases, const ClassMap& classes, Findings& findings);
 
 }  // namespace tapeline

@@ -19,8 +19,10 @@ void survey_pair(Surveyed& pair, const DataSpec& spec, const TaskTargets& task, 
   pair.channels = raw.image.channels;
   pair.digest = raw.digest;
   pair.image_digest = raw.image_digest;
+  pair.thumbnail = thumbnail_of(raw.image);
   pair.grey = is_grey(raw.image);
   pair.target_type = raw.target.type;
+  pair.target_nodata = raw.target_nodata;
   pair.target_format = raw.target.source.format;
   pair.pose = Pose::of(raw.image);
   pair.image_statistics = measure_channels(raw.image);

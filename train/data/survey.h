@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "train/data/data_spec.h"
+#include "train/data/thumbnail.h"
 
 /// What one reading of every file shows, and what follows from it.
 namespace tapeline {
@@ -20,8 +21,10 @@ struct Surveyed {
   SampleType target_type = SampleType::UInt8;
   ImageFormat target_format = ImageFormat::Png;
 
+  std::optional<float> target_nodata;
   MaskCensus mask;
 
+  Thumbnail thumbnail;
   Pose pose;
   int64_t scored_pixels = 0;
   /// Of the image and the target, as they are read.
@@ -30,7 +33,6 @@ struct Surveyed {
 
   // For regression.
   std::vector<ChannelStatistics> target_statistics;
-  std::optional<float> target_nodata;
 };
 
 /// One channel's, where a grey image has three equal ones.

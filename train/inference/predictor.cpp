@@ -225,7 +225,7 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
 
 Evaluation Predictor::evaluate(const Folders& folders, Monitor& monitor) {
   Findings findings;
-  CaseLoop loop(find_cases(folders, findings), findings, monitor);
+  CaseLoop loop(find_cases(folders, findings, state_->spec().learns_labels()), findings, monitor);
   state_->warn_of_options([&](const std::string& warning) { monitor.warning(warning); });
   std::vector<ImageScore> scores;
   loop.for_each(state_->reader(), [&](size_t index, Example& example, bool) {

@@ -95,7 +95,6 @@ class Regression : public TaskDefinition {
   Regression() : TaskDefinition({"regression", {{{"l1"}}}}, {"psnr", "PSNR", "dB", 2}) {}
 
   void survey(const RawCase& raw, const DataSpec& /*spec*/, Surveyed& found) const override {
-    found.target_nodata = raw.target_nodata;
     found.target_statistics = measure_channels(raw.target);
   }
 
