@@ -285,6 +285,7 @@ TEST_F(Cases, SegmentsNameTheirClassesAndMustAgree) {
   EXPECT_EQ(open().spec().classes.name(2), "spleen");
   add_segments("b", "spleen", "liver");
   EXPECT_THAT(opening(), Refuses("'liver' is 1", "b.seg.nrrd"));
+  EXPECT_THAT(warnings({"data.classes=[0, 1, 2]"}), Contains(HasSubstr("'liver' is 1")));
 }
 
 }  // namespace

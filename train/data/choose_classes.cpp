@@ -210,6 +210,10 @@ ClassMap choose_classes(const std::vector<Surveyed>& pairs, const Config& config
   const std::string palette_objection = evidence.merge_palettes(map.palette);
   if (!map.classes.empty()) {
     evidence.report_unlisted(map, config, findings);
+    // The classes may merge the labels that differ, so this is no error.
+    std::vector<ClassEntry> none;
+    if (const std::string how = evidence.merge_names(none); !how.empty() && !map.threshold)
+      findings.warnings.push_back(how);
   } else if (const std::string objection = guess(map, evidence, palette_objection, config, findings);
              !objection.empty()) {
     findings.problems.push_back(

@@ -32,7 +32,10 @@ MaskValue value_at(const float* pixel, bool colored, std::optional<double> thres
     for (int c = 0; c < 3; ++c) {
       const float part = pixel[c];
       if (part < 0 || part > 255 || part != std::floor(part))
-        fail<InputError>("a mask's colours must have 8 bits, but it holds {}", part);
+        fail<InputError>(
+            "a mask's colours must have 8 bits, but it holds {}; if one channel holds the labels, set "
+            "data.mask_channel",
+            part);
       color[c] = static_cast<uint8_t>(part);
     }
     return color;
@@ -180,9 +183,9 @@ std::string ClassMap::name(int64_t label) const {
 }
 
 std::vector<Color> ClassMap::colors() const {
-  constexpr std::array<Color, 12> kColors = {{{255, 140, 0},
+  constexpr std::array<Color, 12> kColors = {{{0, 220, 120},
+                                              {255, 140, 0},
                                               {0, 160, 255},
-                                              {0, 200, 120},
                                               {235, 70, 170},
                                               {240, 220, 50},
                                               {150, 100, 255},
