@@ -1,5 +1,6 @@
 #include "framework/base/limits.h"
 
+#include <fmt/core.h>
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/sysinfo.h>
@@ -107,5 +108,14 @@ MemoryLimit memory_limit(int processes, int threads) {
 }
 
 int64_t resident_bytes() { return static_cast<int64_t>(usage().resident); }
+
+std::string format_bytes(int64_t bytes) {
+  if (bytes < 1024) return fmt::format("{} B", bytes);
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  double value = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
+  return fmt::format("{:.1f} {}", value, kUnits[unit]);
+}
 
 }  // namespace tapeline

@@ -30,4 +30,7 @@ MemoryLimit memory_limit(int processes = 1, int threads = 1);
 
 int64_t resident_bytes();
 
+/// As "3.5 MiB".
+std::string format_bytes(int64_t bytes);
+
 }  // namespace tapeline

@@ -80,6 +80,60 @@ TEST(Launch, IsReadFromEachLaunchersVariables) {
             (std::array{3, 4, 1, 1}));
 }
 
+class Memory : public Project {
+ protected:
+  void SetUp() override {
+    if (command({"--version"}, limited(kLimit)).status != 0) GTEST_SKIP() << "a sanitizer needs more address space";
+  }
+  static Strings limited(int64_t bytes) { return {"prlimit", "--data=" + std::to_string(bytes)}; }
+  nlohmann::json planned(const Strings& settings, int64_t limit = kLimit) const {
+    const Exit exit = command(Strings{"check", ".", "--json", "--threads", "1"} + settings, limited(limit));
+    EXPECT_EQ(exit.status, 0) << exit.err;
+    return nlohmann::json::parse(exit.out).at("memory");
+  }
+
+  static constexpr int64_t kLimit = 300 << 20;
+};
+
+TEST_F(Memory, WhatCannotFitIsRefusedWithSettingsThatDo) {
+  const auto refusal = [&](const Strings& settings) {
+    const Exit exit = command(Strings{"train", ".", "--out", "run", "--threads", "1"} + settings, limited(kLimit));
+    EXPECT_EQ(exit.status, 2);
+    EXPECT_FALSE(fs::exists(root / "run"));
+    return exit.err;
+  };
+  const auto after = [](const std::string& text, const std::string& start, char end) {
+    const size_t first = text.rfind(start);
+    return text.substr(first, text.find(end, first) - first);
+  };
+  const Strings many = {"train.batch_size=4096", "data.patch=[128, 128]"};
+  const std::string fitting = after(refusal(many), "train.micro_batch_size=", '\n');
+  EXPECT_LT(planned(many + Strings{fitting}).at("peak_bytes"), kLimit);
+  const int doubled = 2 * std::stoi(fitting.substr(fitting.find('=') + 1));
+  EXPECT_THAT(refusal(many + Strings{"train.micro_batch_size=" + std::to_string(doubled)}), HasSubstr("ulimit -d"));
+
+  const std::string large = refusal({"data.patch=[16384, 16384]"});
+  EXPECT_LT(planned({after(large, "train.micro_batch_size=", ' '), after(large, "data.patch=", '\'')}).at("peak_bytes"),
+            kLimit);
+  EXPECT_THAT(refusal({"model.channels=[60000, 60000]"}), HasSubstr("fewer model.channels"));
+}
+
+TEST_F(Memory, TheCacheShrinksToWhatTheLimitLeaves) {
+  const auto [image, mask] = make_ball({500, 500}, 0);
+  write_image(root / "images/0.png", image);
+  write_image(root / "masks/0.png", mask);
+  for (int copy = 1; copy < 80; ++copy) {
+    for (const char* folder : {"images", "masks"})
+      replace_file(root / folder / (std::to_string(copy) + ".png"), read_file(root / folder / "0.png"));
+  }
+  const Strings settings = {"data.val=0", "train.steps=100"};
+  const nlohmann::json free = planned(settings);
+  const nlohmann::json tight = planned(settings, free.at("peak_bytes"));
+  EXPECT_LT(tight.at("cache_bytes"), free.at("cache_bytes"));
+  EXPECT_GT(tight.at("cache_bytes"), 0);
+  EXPECT_LT(tight.at("peak_bytes"), tight.at("limit_bytes"));
+}
+
 TEST_F(Cluster, AWarningSignalSavesAndALaterTermStillWaitsForIt) {
   recorder.on_step = [](int64_t step) {
     if (step != 2) return;

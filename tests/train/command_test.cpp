@@ -94,6 +94,16 @@ TEST_F(Commands, CheckExplainAndInfo) {
   EXPECT_THAT(json_of({"info"}).at("ops").dump(), HasSubstr("upsample"));
 }
 
+TEST_F(Commands, CheckCountsValidationAndTriesTheStartingWeights) {
+  const nlohmann::json with = json_of({"check", "."}).at("memory"),
+                       without = json_of({"check", ".", "data.val=0"}).at("memory");
+  EXPECT_EQ(without.at("validation_bytes"), 0);
+  EXPECT_GT(with.at("peak_bytes"), without.at("peak_bytes"));
+  const double used = json_of({"explain", ".", "--profile"}).at("arena_bytes");
+  EXPECT_NEAR(with.at("arena_bytes").get<double>(), used, used / 20);
+  expect_failure({"check", ".", "model.init_from=config.yaml"}, 2, "model.init_from");
+}
+
 TEST_F(Commands, CheckListsEachProblemOnce) {
   for (const char* file : {"images/0.png", "masks/0.png", "masks/1.png"}) replace_file(root / file, "");
   expect_failure({"check", "config.yaml"}, 2, "has 3 problems");

@@ -56,7 +56,4 @@ using Row = std::vector<std::string>;
 /// To standard output. `alignment` has an 'l' or an 'r' for each column.
 void print_table(const std::vector<Row>& rows, std::string_view alignment);
 
-/// As "3.5 MiB".
-std::string format_bytes(int64_t bytes);
-
 }  // namespace tapeline::cli

@@ -9,32 +9,34 @@
 #include "train/cli/command.h"
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
-#include "train/loop/learner.h"
+#include "train/loop/memory_plan.h"
 #include "train/report/contact_sheet.h"
 
 namespace tapeline::cli {
 namespace {
 
-/// The first step of a job, or with `profile` the third, when plans are made and memory is touched.
-struct TracedStep {
-  TracedStep(const Job& job, bool profile) {
-    const ProcessGroup alone;
-    Learner learner(job, alone);
-    learner.load_starting_weights();
-    parameters = learner.parameter_count();
-    for (const auto& entry : learner.state()) state_bytes += entry.second.numel() * size_of(entry.second.dtype());
-    const int warm_up_steps = profile ? 2 : 0;
-    learner.prefetch(0, warm_up_steps + 1);
-    for (int step = 0; step < warm_up_steps; ++step) learner.step(job.learning_rate(1));
-    Trace trace(profile ? Trace::Mode::Profile : Trace::Mode::PlanOnly);
-    learner.step(job.learning_rate(1));
-    report = trace.report();
-  }
-
-  int64_t parameters = 0;
-  int64_t state_bytes = 0;
+TraceReport plan_step(const Job& job) {
+  const TrainConfig& train = job.config().train;
   TraceReport report;
-};
+  dry_run([&] {
+    report = Learner(job, ProcessGroup())
+                 .dry_step(job.config().data.patch, train.micro_batch_size.value_or(1), micro_batch_count(train));
+  });
+  return report;
+}
+
+/// The third step, when plans are made and memory is touched.
+TraceReport profile_step(const Job& job, Monitor& monitor) {
+  const ProcessGroup alone;
+  plan_memory(job, alone, monitor, resident_bytes());
+  Learner learner(job, alone);
+  learner.load_starting_weights();
+  learner.prefetch(0, 3);
+  for (int step = 0; step < 2; ++step) learner.step(job.learning_rate(1));
+  Trace trace(Trace::Mode::Profile);
+  learner.step(job.learning_rate(1));
+  return trace.report();
+}
 
 /// An error has a line for each, indented below a heading where they are the data's.
 std::vector<std::string> problems_in(const std::string& message) {
@@ -46,17 +48,13 @@ std::vector<std::string> problems_in(const std::string& message) {
   return problems;
 }
 
-int64_t cache_bytes(const Job& job) {
-  return std::min(job.dataset().summary().bytes, job.config().data.cache_mib << 20);
-}
-
 double share_of(const DataSummary& summary, int64_t pixels) {
   int64_t total = summary.ignored_pixels;
   for (const int64_t count : summary.class_pixels) total += count;
   return static_cast<double>(pixels) / static_cast<double>(std::max<int64_t>(total, 1));
 }
 
-Json as_json(const Job& job, const TracedStep& step) {
+Json as_json(const Job& job, const MemoryPlan& plan) {
   const DataSpec& spec = job.dataset().spec();
   const DataSummary& summary = job.dataset().summary();
   Json classes = Json::array();
@@ -81,34 +79,39 @@ Json as_json(const Job& job, const TracedStep& step) {
           {"data_digest", summary.digest},
           {"patch", job.config().data.patch},
           {"steps", job.config().train.steps},
-          {"parameters", step.parameters},
+          {"parameters", plan.parameters},
           {"memory",
-           {{"arena_bytes", step.report.arena_bytes},
-            {"state_bytes", step.state_bytes},
-            {"cache_bytes", cache_bytes(job)}}}};
+           {{"peak_bytes", plan.peak},
+            {"limit_bytes", plan.limit.bytes},
+            {"arena_bytes", plan.arena},
+            {"state_bytes", plan.state},
+            {"cache_bytes", plan.cache},
+            {"loader_bytes", plan.loader},
+            {"validation_bytes", plan.validation}}}};
 }
 
-void print(const Job& job, const TracedStep& step) {
+void print(const Job& job, const MemoryPlan& plan) {
   const DataSpec& spec = job.dataset().spec();
   const DataSummary& summary = job.dataset().summary();
   const Config& config = job.config();
-  print_table(
-      {{"Images", fmt::format("{} for training, {} for validation", job.dataset().files(Split::Train).size(),
-                              job.dataset().files(Split::Val).size())},
-       {"Sizes", summary.smallest == summary.largest
-                     ? to_string(summary.median)
-                     : fmt::format("{} to {}, median {}", to_string(summary.smallest), to_string(summary.largest),
-                                   to_string(summary.median))},
-       {"Channels", fmt::format("{} in, {} out", spec.in_channels, spec.out_channels())},
-       {"Data digest", summary.digest},
-       {"Training", fmt::format("{} steps of {} patches of {}", config.train.steps, config.train.batch_size,
-                                to_string(config.data.patch))},
-       {"Parameters", std::to_string(step.parameters)},
-       {"Planned memory", fmt::format("{}: {} for a step, {} of weights and optimizer, {} of cached data",
-                                      format_bytes(step.report.arena_bytes + step.state_bytes + cache_bytes(job)),
-                                      format_bytes(step.report.arena_bytes), format_bytes(step.state_bytes),
-                                      format_bytes(cache_bytes(job)))}},
-      "ll");
+  print_table({{"Images", fmt::format("{} for training, {} for validation", job.dataset().files(Split::Train).size(),
+                                      job.dataset().files(Split::Val).size())},
+               {"Sizes", summary.smallest == summary.largest
+                             ? to_string(summary.median)
+                             : fmt::format("{} to {}, median {}", to_string(summary.smallest),
+                                           to_string(summary.largest), to_string(summary.median))},
+               {"Channels", fmt::format("{} in, {} out", spec.in_channels, spec.out_channels())},
+               {"Data digest", summary.digest},
+               {"Training", fmt::format("{} steps of {} patches of {}", config.train.steps, config.train.batch_size,
+                                        to_string(config.data.patch))},
+               {"Parameters", std::to_string(plan.parameters)},
+               {"Planned memory", fmt::format("{} at the peak; {} is {}", format_bytes(plan.peak), plan.limit.source,
+                                              format_bytes(plan.limit.bytes))},
+               {"", fmt::format("{} for a step, {} of weights and optimizer{}", format_bytes(plan.arena),
+                                format_bytes(plan.state), job.device() == Device{} ? "" : ", on the GPU")},
+               {"", fmt::format("{} of cached data, {} for loading, {} more for validation", format_bytes(plan.cache),
+                                format_bytes(plan.loader), format_bytes(plan.validation))}},
+              "ll");
   if (spec.learns_labels()) {
     const auto percent = [&](int64_t pixels) { return fmt::format("{:.2f}%", 100 * share_of(summary, pixels)); };
     std::vector<Row> rows = {{}, {"Class", "Name", "Mask value", "Share"}};
@@ -232,11 +235,13 @@ int check_command(Arguments& arguments) try {
   arguments.add_config(config, overrides);
   arguments.add("--sheet", "FILE", sheet, "Write a PNG file that shows cases beside their targets");
   arguments.parse();
+  const int64_t bytes_at_start = resident_bytes();
   const Job job(load_config(config, overrides), Console().monitor());
   if (!sheet.empty()) write_contact_sheet(job.dataset(), sheet);
-  const TracedStep step(job, false);
-  if (arguments.json) return print_json(as_json(job, step));
-  print(job, step);
+  const MemoryPlan plan = plan_memory(job, ProcessGroup(), Console().monitor(), bytes_at_start);
+  if (!job.config().model.init_from.empty()) dry_run([&] { Learner(job, ProcessGroup()).load_starting_weights(); });
+  if (arguments.json) return print_json(as_json(job, plan));
+  print(job, plan);
   return kDone;
 } catch (const InputError& error) {
   if (arguments.json) print_json({{"ok", false}, {"problems", problems_in(error.what())}});
@@ -251,7 +256,7 @@ int explain_command(Arguments& arguments) {
   arguments.flag("--profile", profile, "Run the step, and time each kernel");
   arguments.parse();
   const Job job(load_config(config, overrides), Console().monitor());
-  const TraceReport report = TracedStep(job, profile).report;
+  const TraceReport report = profile ? profile_step(job, Console().monitor()) : plan_step(job);
   if (arguments.json) return print_json(as_json(report, profile));
   print(report, profile);
   return kDone;

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "framework/base/check.h"
+#include "train/loop/memory_plan.h"
 #include "train/loop/validation.h"
 #include "train/run/folder.h"
 
@@ -122,11 +123,13 @@ Verification verify_run(const fs::path& run, const VerifyOptions& options, Monit
   std::vector<SavedTensors> files = saved_tensors(folder, saved.record, logged_steps);
   if (saved.record.best && !fs::exists(folder.best)) monitor.warning(folder.best.string() + " is missing");
 
-  const Job job(saved.config, monitor);
+  const int64_t bytes_at_start = resident_bytes();
+  const Job job(saved.config, monitor, saved.record.provenance.data_format);
   if (const auto inputs = input_differences(saved.record.provenance, job.provenance()); !inputs.empty()) {
     fail<InputError>("cannot verify {}, because these differ from its record:\n{}", run.string(), describe(inputs));
   }
   const ProcessGroup alone;
+  plan_memory(job, alone, monitor, bytes_at_start);
   Learner learner(job, alone);
   learner.load_starting_weights();
   learner.prefetch(0, steps);

@@ -56,10 +56,11 @@ int64_t micro_batch_count(const TrainConfig& train) {
   return train.batch_size / train.micro_batch_size.value_or(train.batch_size);
 }
 
-Job::Job(const Config& given, Monitor& monitor)
+Job::Job(const Config& given, Monitor& monitor, int data_format)
     : config_(validated(given)),
       settings_({config_.fusion.enabled, config_.fusion.emulate_precision_casts}, config_.deterministic) {
   config_.seed = choose_seed(config_);
+  provenance_.data_format = data_format;
   Problems problems;
   for (const std::filesystem::path& plugin : config_.plugins) {
     problems.attempt(config_.where("plugins"), [&] { provenance_.plugin_digests.push_back(load_plugin(plugin)); });
@@ -82,8 +83,9 @@ Job::Job(const Config& given, Monitor& monitor)
                      [&] { losses_.emplace_back(term.weight, losses().at(term.type)(term.options)); });
   }
   problems.attempt(config_.where("optimizer"), [&] { make_optimizer({zeros({1}).set_requires_grad()}); });
-  problems.attempt(
-      "", [&] { dataset_ = std::make_unique<Dataset>(config_, task_definition(config_.data.task), thread_count()); });
+  problems.attempt("", [&] {
+    dataset_ = std::make_unique<Dataset>(config_, task_definition(config_.data.task), thread_count(), data_format);
+  });
 
   // Without data, guessed channel counts still show the model's own problems.
   ModelConfig& model = config_.model;

@@ -17,8 +17,9 @@ int64_t micro_batch_count(const TrainConfig& train);
 /// A config made ready to train: its plugins loaded, its data read, and every `auto` resolved.
 class Job {
  public:
+  /// A run goes on reading its data in the `data_format` that it began with.
   /// Throws one InputError that lists the problems of the data, and of all that the config names.
-  explicit Job(const Config& given, Monitor& monitor = Monitor::silent());
+  explicit Job(const Config& given, Monitor& monitor = Monitor::silent(), int data_format = DataSpec::kFormat);
 
   const Config& config() const { return config_; }
   const Device& device() const { return device_; }

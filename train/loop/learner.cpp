@@ -38,6 +38,8 @@ void copy_values(const NamedTensors& destination, const TensorFile& source) {
 
 }  // namespace
 
+int loader_threads() { return std::clamp(thread_count() / 4, 1, 8); }
+
 Learner::Learner(const Job& job, const ProcessGroup& group)
     : job_(&job),
       group_(&group),
@@ -57,31 +59,36 @@ Learner::Learner(const Job& job, const ProcessGroup& group)
   if (const std::optional<double> decay = job.config().train.ema_decay) {
     add_state("ema.", ema_.emplace(model_->state_dict(), *decay).state_dict());
   }
-  rehearse();
   evaluate();
 }
 
-// Records a pass and drops it unread, so that nothing runs, and a run that cannot work leaves no folder behind.
-void Learner::rehearse() {
+DryRun Learner::dry_step(const Shape& patch, int64_t micro_batch_size, int64_t micro_batches) try {
   const DataSpec& spec = job_->dataset().spec();
-  const int64_t pixels = micro_batch_size_ * job_->config().data.patch.product();
-  Batch blank;
-  blank.images.resize(pixels * spec.in_channels);
-  if (spec.learns_labels()) {
-    blank.labels.resize(pixels);
-  } else {
-    blank.targets.resize(pixels * spec.out_channels());
-    blank.scored.resize(pixels);
-  }
-  try {
-    pass(blank);
-  } catch (const SystemError&) {
-    throw;
-  } catch (const Error& error) {
-    fail<InputError>("cannot train on patches of {}, {} at a time: {}", to_string(job_->config().data.patch),
-                     micro_batch_size_, error.what());
-  }
-  optimizer_->zero_grad();
+  const auto blank = [&](int64_t channels, DType dtype) {
+    Shape shape = patch;
+    shape.insert(0, micro_batch_size);
+    shape.push_back(channels);
+    return zeros(shape, dtype, job_->device()).movedim(-1, 1);
+  };
+  const auto blank_pass = [&] {
+    const Tensor images = blank(spec.in_channels, DType::Float32);
+    LossInput input;
+    input.target =
+        spec.learns_labels() ? blank(1, DType::Int16).select(1, 0) : blank(spec.out_channels(), DType::Float32);
+    if (!spec.learns_labels()) input.scored = blank(1, DType::UInt8);
+    evaluate();  // A real batch is stored before the step begins.
+    return pass(images, input, 0);
+  };
+  return dry_run([&] {
+    const ProcessGroup alone;
+    Accumulator accumulator(model_->parameters(), micro_batches, alone);
+    const Tensor summary = record_update(accumulator.run(blank_pass));
+    evaluate();
+  });
+} catch (const SystemError&) {
+  throw;
+} catch (const Error& error) {
+  fail<InputError>("cannot train on patches of {}, {} at a time: {}", to_string(patch), micro_batch_size, error.what());
 }
 
 void Learner::load_starting_weights() {
@@ -113,7 +120,7 @@ void Learner::prefetch(int64_t done, int64_t last) {
     if (steps_before >= last) return std::nullopt;
     return (steps_before * micro_batches_ + rank + n % own_per_step * processes) * micro_batch_size_;
   };
-  loader_.emplace(sampler_, micro_batch_size_, position, std::clamp(thread_count() / 4, 1, 8));
+  loader_.emplace(sampler_, micro_batch_size_, position, loader_threads());
 }
 
 PassResult Learner::pass(const Batch& batch) {
@@ -128,13 +135,16 @@ PassResult Learner::pass(const Batch& batch) {
     input.target = to_batch(batch.targets, shape, device);
     input.scored = to_batch(batch.scored, shape, device);
   }
+  return pass(to_batch(batch.images, shape, device), std::move(input), batch.first);
+}
 
-  const RandomScope random(RandomStream(*config.seed, "forward", batch.first));
+PassResult Learner::pass(const Tensor& images, LossInput input, int64_t first) {
+  const RandomScope random(RandomStream(*job_->config().seed, "forward", first));
   DeferredStatistics statistics;
   Tensor loss;
   {
-    const AutocastScope autocast(device.type, job_->autocast());
-    for (const Model::WeightedOutput& output : model_->training_outputs(to_batch(batch.images, shape, device))) {
+    const AutocastScope autocast(job_->device().type, job_->autocast());
+    for (const Model::WeightedOutput& output : model_->training_outputs(images)) {
       input.prediction = output.prediction;
       const Tensor term = job_->loss(input) * output.weight;
       loss = loss.defined() ? loss + term : term;
@@ -153,9 +163,8 @@ GradientCheck Learner::check(const Tensor& loss) const {
   return result;
 }
 
-// Whatever a Tensor still refers to when the plan runs is stored, so all but the result ends with this function.
-Tensor Learner::record_step() {
-  const PassResult total = accumulator_.run([this] { return pass(loader_->next()); });
+// Whatever a Tensor still refers to when the plan runs is stored, so all but the result ends with this call.
+Tensor Learner::record_update(const PassResult& total) {
   const Tensor loss = total.loss / micro_batches_;
   const GradientCheck gradients = check(loss);
   Tensor summary = stack({loss, scaler_.loss_scale().reshape({}), gradients.finite.to(DType::Float32).reshape({})});
@@ -172,7 +181,7 @@ StepRecord Learner::step(double lr) {
   // Without this warm-up, a high decay would keep the average near the first weights for thousands of steps.
   const auto done = static_cast<double>(steps_done_);
   if (ema_) ema_->set_decay(std::min(job_->config().train.ema_decay.value_or(0), (1 + done) / (10 + done)));
-  const Tensor summary = record_step();
+  const Tensor summary = record_update(accumulator_.run([this] { return pass(loader_->next()); }));
   std::vector<Tensor> tensors;
   tensors.reserve(state_.size());
   for (const auto& entry : state_) tensors.push_back(entry.second);

@@ -3,16 +3,18 @@
 #include <tapeline/ema.h>
 #include <tapeline/grad_scaler.h>
 
+#include "framework/tensor/dry_run.h"
 #include "train/data/loader.h"
 #include "train/distributed/accumulator.h"
 #include "train/loop/job.h"
 
 namespace tapeline {
 
+int loader_threads();
+
 /// All that a training step changes, and the step itself. The job and the group must outlive it.
 class Learner {
  public:
-  /// Throws InputError if the model, the losses and the patch do not go together.
   Learner(const Job& job, const ProcessGroup& group);
 
   /// From `model.init_from`, if that is set.
@@ -30,6 +32,9 @@ class Learner {
   void prefetch(int64_t done, int64_t last);
   /// The next of those steps, as one plan.
   StepRecord step(double lr);
+  /// Plans a step of that shape, and changes nothing. Throws InputError if the model, the losses and the patch do not
+  /// go together.
+  DryRun dry_step(const Shape& patch, int64_t micro_batch_size, int64_t micro_batches);
 
   /// Whether the step was skipped, and skipping further steps cannot help.
   bool has_diverged(const StepRecord& record) const;
@@ -38,9 +43,10 @@ class Learner {
 
  private:
   PassResult pass(const Batch& batch);
-  void rehearse();
+  /// `input` has the targets; `first` is the first sample's position in the stream.
+  PassResult pass(const Tensor& images, LossInput input, int64_t first);
   /// Gives the loss, the loss scale and whether all was finite, stacked so that one read brings them all.
-  Tensor record_step();
+  Tensor record_update(const PassResult& total);
   GradientCheck check(const Tensor& loss) const;
 
   const Job* job_;

@@ -1,6 +1,7 @@
 #include <tapeline/trainer.h>
 
 #include "framework/base/check.h"
+#include "train/loop/memory_plan.h"
 #include "train/loop/run_writer.h"
 #include "train/loop/stop_signals.h"
 
@@ -62,6 +63,7 @@ TrainResult train(const Config& config, const TrainOptions& options, Monitor& mo
   result.rank = group.rank();
   if (!group.includes_this_process()) return result;
 
+  const int64_t bytes_at_start = resident_bytes();
   std::optional<RunWriter> writer;
   if (group.rank() == 0) {
     if (group.launched() > group.size()) {
@@ -76,8 +78,10 @@ TrainResult train(const Config& config, const TrainOptions& options, Monitor& mo
   }
   seeded.seed = std::stoull(group.share(std::to_string(choose_seed(seeded))));
 
-  const Job job(seeded, writer ? monitor : Monitor::silent());
+  Monitor& told = writer ? monitor : Monitor::silent();
+  const Job job(seeded, told, static_cast<int>(group.largest(writer ? writer->data_format() : 0)));
   require_same_job(job, group);
+  plan_memory(job, group, told, bytes_at_start);
   Learner learner(job, group);
   std::optional<StopSignals> signals;
   if (options.handle_signals) signals.emplace();

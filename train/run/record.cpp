@@ -22,7 +22,7 @@ Json with_nan_for_null(Json json) {
 TAPELINE_JSON(ClassScore, name, dice, iou, pooled_dice, both_empty)
 TAPELINE_JSON(EarlierSchedule, last_step, total_steps)
 TAPELINE_JSON(Machine, system, instruction_set, device, threads, processes)
-TAPELINE_JSON(Provenance, data_digest, starting_weights_digest, plugin_digests, version, numerics_version)
+TAPELINE_JSON(Provenance, data_digest, starting_weights_digest, plugin_digests, version, numerics_version, data_format)
 TAPELINE_JSON(RunRecord, validations_since_best, mixed_numerics, earlier_schedules)
 TAPELINE_JSON(StepRecord, step, loss, lr, loss_scale, skipped, fingerprint)
 
@@ -93,8 +93,9 @@ std::string to_text(const RunRecord& record, const std::optional<Machine>& machi
 
 RunRecord parse_record(std::string_view text, const std::filesystem::path& file) {
   try {
-    const Json json = parse_json(text);
+    Json json = parse_json(text);
     require_format(json, kFormatVersion);
+    json.emplace("data_format", 1);  // Version 0.1.0 wrote none.
     auto record = json.get<RunRecord>();
     const auto* status = std::ranges::find(kStatusNames, json.at("status").get<std::string>());
     static_cast<RunProgress&>(record) = {static_cast<RunStatus>(status - kStatusNames.begin()), json.at("step"),

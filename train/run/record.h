@@ -13,6 +13,8 @@ struct Provenance {
   std::vector<std::string> plugin_digests;
   std::string version;
   int numerics_version = 0;
+  /// How the data is read: the format of a DataSpec.
+  int data_format = 1;
 };
 
 /// What differs in the digests.
