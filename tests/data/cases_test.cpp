@@ -150,6 +150,17 @@ TEST_F(Layouts, SkippedFilesAreCountedAndNamed) {
   EXPECT_THAT(findings.warnings, Contains(AllOf(HasSubstr("1 image"), HasSubstr("2.png"))));
 }
 
+TEST_F(Layouts, StraysInFormatsThatWereNotAlwaysReadAreSkipped) {
+  touch({"i/1.nii", "i/2.nii", "i/3.mha", "m/1.nii", "m/2.nii", "m/3.nrrd"});
+  EXPECT_THAT(find({"i"}, "m"), testing::SizeIs(3));
+  EXPECT_THAT(findings.warnings, IsEmpty());
+  std::filesystem::rename(at("m/3.nrrd"), at("m/preview.gif"));
+  std::filesystem::rename(at("i/3.mha"), at("i/1.mha"));
+  EXPECT_THAT(find({"i"}, "m"), testing::SizeIs(2));
+  EXPECT_THAT(findings.problems, IsEmpty());
+  EXPECT_THAT(findings.warnings, ElementsAre(AllOf(HasSubstr("1.mha"), HasSubstr("preview.gif"))));
+}
+
 class Cases : public ProjectTest {
  protected:
   static Image texture(uint64_t seed, uint64_t noise_seed = 0) {

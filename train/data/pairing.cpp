@@ -13,6 +13,31 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMaxListed = 200;
 
+/// Version 0.1.0 read no GIF, NRRD or MetaImage, so folders that it took may hold previews or copies in those formats.
+void skip_strays(Listing& images, Listing& targets, Findings& findings) {
+  if (!images.pattern.empty() || !targets.pattern.empty()) return;
+  std::array without = {images, targets};
+  std::vector<fs::path> strays;
+  for (Listing& listing : without) {
+    std::erase_if(listing.files, [&](const ListedFile& file) {
+      const std::string extension = lower_case(file.path.extension().string()) + " ";
+      const bool stray = std::string_view(".gif .nrrd .nhdr .mha .mhd ").find(extension) != std::string_view::npos;
+      if (stray) strays.push_back(file.path);
+      return stray;
+    });
+    if (listing.files.empty()) return;
+  }
+  const auto all_pair = [](const Listing& first, const Listing& second, bool may_be_channels) {
+    const Pairing pairing = best_pairing(groupings(first, may_be_channels), groupings(second, false));
+    return pairing.orphans() == 0 && groupings(first, false)[0].files.size() == first.files.size() &&
+           pairing.second.files.size() == second.files.size();
+  };
+  if (strays.empty() || all_pair(images, targets, true) || !all_pair(without[0], without[1], false)) return;
+  std::tie(images, targets) = std::pair(without[0], without[1]);
+  findings.warnings.push_back("GIF, NRRD and MetaImage files do not pair here, which skips " +
+                              count_and_name(strays, "file"));
+}
+
 void drop_duplicates(Listing& listing, Findings& findings) {
   if (listing.has_ids()) return;
   std::vector<ListedFile> kept;
@@ -190,6 +215,7 @@ std::vector<CaseFiles> find_cases(const Folders& folders, Findings& findings, bo
     findings.problems.emplace_back(error.what());
     return {};
   }
+  skip_strays(listings[0], listings[image_lists], findings);
   for (Listing& listing : listings) {
     drop_duplicates(listing, findings);
     // Files that are named one by one belong together.

@@ -154,7 +154,8 @@ std::vector<TiffAxis> tifffile_shape(const std::string& description) {
         names.size() == sizes.size() && std::ranges::count(names, 'y') == 1 && std::ranges::count(names, 'x') == 1;
     double product = 1;
     for (size_t i = 0; i < sizes.size(); ++i) {
-      if (!(sizes[i] >= 1) || (product *= sizes[i]) > 0x1p40) return {};
+      product *= sizes[i];
+      if (!(sizes[i] >= 1) || product > 0x1p40) return {};
       if (sizes[i] >= 2)
         shape.push_back({named ? static_cast<char>(names[i] - 'a' + 'A') : '?', static_cast<int64_t>(sizes[i])});
     }
