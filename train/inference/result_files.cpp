@@ -6,6 +6,7 @@
 #include <set>
 
 #include "framework/base/files.h"
+#include "train/config/task_rules.h"
 #include "train/data/data_spec.h"
 #include "train/images/reading.h"
 #include "train/run/folder.h"
@@ -18,10 +19,12 @@ namespace fs = std::filesystem;
 /// The folders that a run's config names, or that its patterns reach.
 std::set<fs::path> data_folders(const fs::path& run) {
   std::vector<Folders> splits;
+  bool masks = true;
   try {
     const RunFolder folder(run);
     if (!folder.holds_run()) return {};
     const DataConfig data = load_config(folder.config).data;
+    masks = task_rules(data.task).has_masks;
     splits.push_back(data.train);
     if (const auto* val = std::get_if<Folders>(&data.val)) splits.push_back(*val);
   } catch (const InputError&) {
@@ -31,7 +34,7 @@ std::set<fs::path> data_folders(const fs::path& run) {
   for (const Folders& split : splits) {
     folders.insert({split.images, split.targets, split.scored});
     Findings ignored;
-    for (const CaseFiles& files : find_cases(split, ignored)) {
+    for (const CaseFiles& files : find_cases(split, ignored, masks)) {
       for (const fs::path& file : files.images) folders.insert(file.parent_path());
       for (const fs::path& file : files.targets) folders.insert(file.parent_path());
       folders.insert(files.scored.parent_path());
