@@ -7,6 +7,7 @@
 #include "tests/train/project.h"
 #include "train/config/engine_settings.h"
 #include "train/inference/inference.h"
+#include "train/inference/mosaic.h"
 #include "train/inference/tiling.h"
 
 namespace tapeline {
@@ -278,6 +279,20 @@ TEST(Tiles, ShareTheStatisticsOfTheirImage) {
     float largest = 0;
     for (size_t i = 0; i < whole.size(); ++i) largest = std::max(largest, std::abs(whole[i] - tiled[i]));
     EXPECT_LT(largest, tolerance);
+  }
+}
+
+TEST(Mosaic, IsFilledWithTheImagesShareOfBrightPieces) {
+  const std::vector<std::pair<Shape, Shape>> cases = {
+      {{1000, 701}, {132, 140}}, {{1000, 40}, {300, 40}}, {{400, 75, 90}, {100, 60, 52}}};
+  for (const auto& [size, limit] : cases) {
+    std::vector<float> values(size.product(), 1);
+    std::fill_n(values.begin(), values.size() / 3, 2);
+    const Shape sides = mosaic_size(size, limit, 4);
+    for (const int64_t side : sides) EXPECT_EQ(side % 4, 0);
+    const std::vector<float> mosaic = make_mosaic(values, size, sides, 4);
+    EXPECT_EQ(std::ranges::count(mosaic, 0), 0);
+    EXPECT_NEAR(static_cast<double>(std::ranges::count(mosaic, 2)) / static_cast<double>(mosaic.size()), 1.0 / 3, 0.07);
   }
 }
 

@@ -11,7 +11,10 @@ namespace {
 /// Smaller pieces sample an image better, but their seams make up more of what the model sees.
 int64_t piece_side(int64_t size, int64_t side, int64_t stride, int dims) {
   if (side >= size) return side;
-  return std::min(side, round_up(std::max<int64_t>(dims == 2 ? 64 : 32, 2 * stride), stride));
+  const int64_t large_enough = dims == 2 ? 64 : 32, fewest = dims == 2 ? 4 : 3;
+  int64_t piece = round_up(std::max<int64_t>(16, 2 * stride), stride);
+  while (piece < large_enough && 2 * piece * fewest <= side) piece *= 2;
+  return std::min(side, piece);
 }
 
 /// Calls `visit(z, y, values)` for each row of a piece inside the image.
