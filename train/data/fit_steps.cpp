@@ -33,9 +33,8 @@ void check_spacing(const std::vector<Surveyed>& cases, const Config& config, con
     const Spacing::Lengths own = spacing.of(each.pose, steps.frame);
     if (spacing.is_unlike(own)) unlike.push_back(fmt::format("{} has {}", each.files.name, spacing.describe(own)));
     if (own.empty() && !spacing.target.empty())
-      findings.problems.push_back(fmt::format("{}: gives no spacing{}, which {} needs", file,
-                                              spacing.unit.empty() ? "" : " in " + spacing.unit,
-                                              config.where("data.spacing")));
+      findings.problems.push_back(fmt::format("{}: gives no spacing{}, which data.spacing needs", file,
+                                              spacing.unit.empty() ? "" : " in " + spacing.unit));
     try {
       steps.plan(each.pose);
     } catch (const InputError& error) {
