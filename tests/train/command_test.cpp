@@ -104,6 +104,24 @@ TEST_F(Commands, CheckCountsValidationAndTriesTheStartingWeights) {
   expect_failure({"check", ".", "model.init_from=config.yaml"}, 2, "model.init_from");
 }
 
+TEST_F(Commands, CheckGivesTheSpacing) {
+  EXPECT_TRUE(json_of({"check", "."}).at("spacing").is_null());
+  const std::string header = "NRRD0004\ntype: uchar\ndimension: 3\nsizes: 4 4 4\nspacings: 2 2 2\nencoding: raw\n\n";
+  for (const char* file : {"volumes/a.nrrd", "labels/a.nrrd"})
+    put(file, header + std::string(40, 0) + std::string(24, 1));
+  const Strings check = {"check",
+                         ".",
+                         "data.train={images: volumes, targets: labels}",
+                         "data.val=0",
+                         "model.dims=3",
+                         "data.patch=auto",
+                         "data.spacing=0.5"};
+  const nlohmann::json spacing = json_of(check).at("spacing");
+  EXPECT_EQ(spacing.at("median"), nlohmann::json({2, 2, 2}));
+  EXPECT_EQ(spacing.at("target"), nlohmann::json({0.5, 0.5, 0.5}));
+  EXPECT_THAT(command(check).out, HasSubstr("resampled to 0.5"));
+}
+
 TEST_F(Commands, CheckListsEachProblemOnce) {
   for (const char* file : {"images/0.png", "masks/0.png", "masks/1.png"}) replace_file(root / file, "");
   expect_failure({"check", "config.yaml"}, 2, "has 3 problems");

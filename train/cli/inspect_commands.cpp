@@ -54,6 +54,25 @@ double share_of(const DataSummary& summary, int64_t pixels) {
   return static_cast<double>(pixels) / static_cast<double>(std::max<int64_t>(total, 1));
 }
 
+Json as_json(const Spacing& s) {
+  if (s.median.empty()) return {};
+  return {{"unit", s.unit},
+          {"smallest", s.smallest},
+          {"median", s.median},
+          {"largest", s.largest},
+          {"target", s.target.empty() ? Json() : Json(s.target)}};
+}
+
+std::string describe_range(const std::string& smallest, const std::string& median, const std::string& largest) {
+  return smallest == largest ? median : fmt::format("{} to {}, median {}", smallest, largest, median);
+}
+
+std::string describe(const Spacing& s) {
+  if (s.median.empty()) return "not given by the files";
+  return describe_range(s.describe(s.smallest), s.describe(s.median), s.describe(s.largest)) +
+         (s.target.empty() ? "" : ", resampled to " + s.describe(s.target));
+}
+
 Json as_json(const Job& job, const MemoryPlan& plan) {
   const DataSpec& spec = job.dataset().spec();
   const DataSummary& summary = job.dataset().summary();
@@ -72,6 +91,7 @@ Json as_json(const Job& job, const MemoryPlan& plan) {
           {"val_images", job.dataset().files(Split::Val).size()},
           {"val_cases", job.val_cases()},
           {"sizes", {{"smallest", summary.smallest}, {"median", summary.median}, {"largest", summary.largest}}},
+          {"spacing", as_json(spec.steps.spacing)},
           {"in_channels", spec.in_channels},
           {"out_channels", spec.out_channels()},
           {"classes", classes},
@@ -94,24 +114,23 @@ void print(const Job& job, const MemoryPlan& plan) {
   const DataSpec& spec = job.dataset().spec();
   const DataSummary& summary = job.dataset().summary();
   const Config& config = job.config();
-  print_table({{"Images", fmt::format("{} for training, {} for validation", job.dataset().files(Split::Train).size(),
-                                      job.dataset().files(Split::Val).size())},
-               {"Sizes", summary.smallest == summary.largest
-                             ? to_string(summary.median)
-                             : fmt::format("{} to {}, median {}", to_string(summary.smallest),
-                                           to_string(summary.largest), to_string(summary.median))},
-               {"Channels", fmt::format("{} in, {} out", spec.in_channels, spec.out_channels())},
-               {"Data digest", summary.digest},
-               {"Training", fmt::format("{} steps of {} patches of {}", config.train.steps, config.train.batch_size,
-                                        to_string(config.data.patch))},
-               {"Parameters", std::to_string(plan.parameters)},
-               {"Planned memory", fmt::format("{} at the peak; {} is {}", format_bytes(plan.peak), plan.limit.source,
-                                              format_bytes(plan.limit.bytes))},
-               {"", fmt::format("{} for a step, {} of weights and optimizer{}", format_bytes(plan.arena),
-                                format_bytes(plan.state), job.device() == Device{} ? "" : ", on the GPU")},
-               {"", fmt::format("{} of cached data, {} for loading, {} more for validation", format_bytes(plan.cache),
-                                format_bytes(plan.loader), format_bytes(plan.validation))}},
-              "ll");
+  print_table(
+      {{"Images", fmt::format("{} for training, {} for validation", job.dataset().files(Split::Train).size(),
+                              job.dataset().files(Split::Val).size())},
+       {"Sizes", describe_range(to_string(summary.smallest), to_string(summary.median), to_string(summary.largest))},
+       {"Spacing", describe(spec.steps.spacing)},
+       {"Channels", fmt::format("{} in, {} out", spec.in_channels, spec.out_channels())},
+       {"Data digest", summary.digest},
+       {"Training", fmt::format("{} steps of {} patches of {}", config.train.steps, config.train.batch_size,
+                                to_string(config.data.patch))},
+       {"Parameters", std::to_string(plan.parameters)},
+       {"Planned memory", fmt::format("{} at the peak; {} is {}", format_bytes(plan.peak), plan.limit.source,
+                                      format_bytes(plan.limit.bytes))},
+       {"", fmt::format("{} for a step, {} of weights and optimizer{}", format_bytes(plan.arena),
+                        format_bytes(plan.state), job.device() == Device{} ? "" : ", on the GPU")},
+       {"", fmt::format("{} of cached data, {} for loading, {} more for validation", format_bytes(plan.cache),
+                        format_bytes(plan.loader), format_bytes(plan.validation))}},
+      "ll");
   if (spec.learns_labels()) {
     const auto percent = [&](int64_t pixels) { return fmt::format("{:.2f}%", 100 * share_of(summary, pixels)); };
     std::vector<Row> rows = {{}, {"Class", "Name", "Mask value", "Share"}};
