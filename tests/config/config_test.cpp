@@ -133,6 +133,24 @@ TEST(Config, OverridesMergeByKey) {
     EXPECT_THAT(parsing("", {wrong}), Refuses("command line")) << wrong;
 }
 
+TEST(Config, NullRemovesEntriesAndResetsSections) {
+  const Config config = parse("optimizer: {eps: 1}\nprecision: {policy: {conv: lower, add: lower}}\ntrain: {steps: 7}",
+                              {"optimizer.eps=null", "precision.policy.conv=null", "train=null"});
+  EXPECT_FALSE(config.optimizer.options.has("eps"));
+  EXPECT_THAT(config.precision.policy, ElementsAre(testing::Key("add")));
+  EXPECT_EQ(config.train.steps, TrainConfig().steps);
+}
+
+TEST(Config, LossTermsAreInTheOrderOfTheirNames) {
+  EXPECT_EQ(to_yaml(parse("loss: [focal, dice]")), to_yaml(parse("loss: [dice, focal]")));
+  EXPECT_EQ(parse("loss: [focal, dice]").loss.at(0).type, "dice");
+}
+
+TEST(Config, ATildeIsTheHomeFolder) {
+  ::setenv("HOME", "/home/someone", 1);
+  EXPECT_EQ(parse("model: {init_from: ~/w}").model.init_from, "/home/someone/w");
+}
+
 TEST(Config, PluginTypesKeepTheirOptionsAndOrigin) {
   const Config config = parse(
       "model: {type: Mine, dims: 3, depth: 4, channels: [1, 2], mode: '7', wide: yes}\n"
@@ -242,6 +260,13 @@ TEST_F(ConfigFiles, ExtendsMergesMapsReplacesListsAndKeepsEachFilesFolder) {
   EXPECT_THAT(config.model.channels, ElementsAre(9));
   EXPECT_THAT(config.where("model.norm"), testing::EndsWith("a.yaml:2: model.norm"));
   EXPECT_FALSE(config.train.epochs);
+}
+
+TEST_F(ConfigFiles, ExtendsMayGoSixteenFilesDeep) {
+  put("0.yaml", "data: {train: {images: i, targets: t}}");
+  for (int i = 1; i <= 17; ++i) put(std::to_string(i) + ".yaml", "extends: " + std::to_string(i - 1) + ".yaml");
+  EXPECT_EQ(load_config(root / "16.yaml").data.train.images, root / "i");
+  EXPECT_THAT([&] { load_config(root / "17.yaml"); }, Refuses("16 files deep"));
 }
 
 TEST_F(ConfigFiles, CyclesAndMissingFilesAreRefused) {

@@ -1,6 +1,8 @@
 #include <csignal>
+#include <thread>
 
 #include "tests/train/project.h"
+#include "train/loop/stop_signals.h"
 #include "train/run/folder.h"
 
 namespace tapeline {
@@ -58,6 +60,33 @@ TEST_F(Resume, RestoresWhatFollowsTheCheckpoint) {
   expect_same_files(parts, whole);
 }
 
+TEST_F(Resume, GoesByTheCheckpointIfTheRecordIsDamaged) {
+  replace_file(run("run", {}, {.stop_after = 2}).folder / "run.json", "{");
+  expect_same_files(resume("run").folder, run("whole").folder);
+  EXPECT_THAT(recorder.warnings, HasSubstr("going by the checkpoint"));
+}
+
+TEST_F(Resume, CheckpointsComeAtTheirIntervalAndAfterEachValidation) {
+  std::vector<int64_t> saved;
+  const RunFolder folder(root / "run");
+  recorder.on_step = [&](int64_t) {
+    saved.push_back(fs::exists(folder.checkpoint) ? folder.read_checkpoint().record.step : 0);
+  };
+  run("run", {"train.checkpoint_every=2", "train.validate_every=3"});
+  EXPECT_THAT(saved, testing::ElementsAre(0, 0, 2, 3, 4, 4));
+}
+
+TEST(StopSignalsDeathTest, ASecondInterruptEndsTheProcessAtOnce) {
+  const auto interrupt_twice = [](int milliseconds_apart) {
+    const StopSignals signals;
+    std::raise(SIGINT);
+    std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds_apart));
+    std::raise(SIGINT);
+  };
+  interrupt_twice(0);
+  EXPECT_EXIT(interrupt_twice(1050), testing::KilledBySignal(SIGINT), "");
+}
+
 TEST_F(Resume, LeavesAFinishedRunAlone) {
   const TrainResult first = run("run");
   const auto written = fs::last_write_time(first.folder / "run.json");
@@ -84,7 +113,7 @@ TEST_F(Resume, AllowsMovedFoldersAndOtherIntervals) {
   run("run", {}, {.stop_after = 2});
   fs::rename(root / "images", root / "moved");
   EXPECT_EQ(resume("run", {"data.train.images=" + (root / "moved").string(), "train.validate_every=2",
-                           "train.checkpoint_every=1", "train.patience=9"})
+                           "train.checkpoint_every=1", "train.patience=9", "data.cache_mib=0"})
                 .fingerprint,
             expected);
 }
@@ -179,6 +208,13 @@ TEST_F(Compare, VerifyRefusesWhatItCannotJudge) {
   EXPECT_THAT([&] { verify_run(folder); }, Refuses("digest of the data"));
   edit_file(folder / "run.json", R"("format_version": 1)", R"("format_version": 2)");
   EXPECT_THAT([&] { verify_run(folder); }, Refuses("run.json", "format version 2"));
+}
+
+TEST_F(Compare, DiffNamesOtherDataAndTheCommandsEndWithStatusOne) {
+  const fs::path first = run("first").folder;
+  EXPECT_EQ(command({"verify", "first", "optimizer.lr=0.5"}).status, 1);
+  write_image(root / "images/2.png", make_ball({24, 28}, 99).first);
+  EXPECT_EQ(diff_runs(first, run("second").folder).provenance.at(0).key, "digest of the data");
 }
 
 TEST_F(Compare, DiffGoesByFingerprints) {
