@@ -110,7 +110,8 @@ TEST_F(Memory, WhatCannotFitIsRefusedWithSettingsThatDo) {
   const std::string fitting = after(refusal(many), "train.micro_batch_size=", '\n');
   EXPECT_LT(planned(many + Strings{fitting}).at("peak_bytes"), kLimit);
   const int doubled = 2 * std::stoi(fitting.substr(fitting.find('=') + 1));
-  EXPECT_THAT(refusal(many + Strings{"train.micro_batch_size=" + std::to_string(doubled)}), HasSubstr("ulimit -d"));
+  const Strings larger = {"check", ".", "--threads", "1", "train.micro_batch_size=" + std::to_string(doubled)};
+  EXPECT_THAT(command(larger + many, limited(kLimit)).err, HasSubstr("ulimit -d"));
 
   const std::string large = refusal({"data.patch=[16384, 16384]"});
   EXPECT_LT(planned({after(large, "train.micro_batch_size=", ' '), after(large, "data.patch=", '\'')}).at("peak_bytes"),

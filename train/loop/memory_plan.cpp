@@ -8,7 +8,7 @@ namespace {
 
 // Measured: the code and the plans of training, those of validation with its report, and the most that a thread's
 // kernels take for their own work.
-constexpr int64_t kTrainingBytes = 10 << 20;
+constexpr int64_t kTrainingBytes = 16 << 20;
 constexpr int64_t kValidationBytes = 16 << 20;
 constexpr int64_t kThreadBytes = 6 << 20;
 
