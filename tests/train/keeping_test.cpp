@@ -69,7 +69,7 @@ TEST_F(Keeping, AResumeKeepsAConfigThatItDidNotWrite) {
 TEST_F(Keeping, NoNewRunOrSampleReplacesAFileOrLink) {
   for (const std::string name : {"config.yaml", "run.json", "metrics.jsonl", "model.safetensors", "best.safetensors",
                                  "checkpoint.safetensors", "report.html", ".lock"}) {
-    put("file" + name + "/" + name, "mine");
+    put((fs::path("file" + name) / name).string(), "mine");
     EXPECT_THROW(run("file" + name), InputError) << name;
     EXPECT_THROW(resume("file" + name), InputError) << name;
     EXPECT_EQ(read_file(root / ("file" + name) / name), "mine");
