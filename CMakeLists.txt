@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(tapeline VERSION 0.1.0 DESCRIPTION "Fast, reproducible training of UNet-like models" LANGUAGES CXX)
+project(tapeline VERSION 0.2.0 DESCRIPTION "Fast, reproducible training of UNet-like models" LANGUAGES CXX)
 
 option(TAPELINE_TESTS "Build the tests" OFF)
 option(TAPELINE_GOLDEN_ONLY "Build just the test of golden fingerprints, which needs no test framework" OFF)
