@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include "framework/cuda/kernel.h"
 
 namespace tapeline::cuda {
@@ -46,8 +48,8 @@ void digest(Recipe& recipe, const Step& step) {
   second.declare_index("count", blocks);
   second.declare_output("output", step.outputs[0]);
   second.launch(1, Kernel::kMaxThreads,
-                std::string("const auto share = [&](Index position) { return partials[position]; };\n") + kSumShares +
-                    kWritePieces);
+                fmt::format("const auto share = [&](Index position) {{ return partials[position]; }};\n{}{}",
+                            kSumShares, kWritePieces));
 }
 
 }  // namespace tapeline::cuda
