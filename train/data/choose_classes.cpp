@@ -125,7 +125,7 @@ class Evidence {
     for (const Surveyed& pair : pairs_) {
       if (pair.mask.alpha)
         return fmt::format(". If the masks' alpha holds the labels, set data.mask_channel: {}", *pair.mask.alpha);
-      if (pair.target_nodata == 0.0F) return std::string(". Also, ") + kZeroIsNoData;
+      if (pair.target_nodata == 0.0F) return fmt::format(". Also, {}", kZeroIsNoData);
     }
     return all.size() > kMaxGuessedClasses && std::ranges::any_of(all, is_color)
                ? ". If one channel holds the labels, set data.mask_channel"
