@@ -84,7 +84,7 @@ class Network:
 
 def main() -> None:
     torch.manual_seed(0)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for index, case in enumerate(CASES):
         network = Network(case)
         images, labels = torch.randn(2, 1, *case.size), torch.randint(CLASSES, (2, *case.size))
