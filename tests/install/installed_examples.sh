@@ -37,6 +37,7 @@ grep -e --plugin refusal
 tapeline predict fused "$image" --out masks --plugin build/libmy_ops.so
 
 tapeline train data/config.yaml "${short[@]}" --out plain
+mkdir plain-masks
+../predict/build/predict plain/model.safetensors "$image" "plain-masks/${image##*/}"
+# The command refuses to replace a file that it did not write, unless that has the very pixels of its result.
 tapeline predict plain "$image" --out plain-masks
-../predict/build/predict plain/model.safetensors "$image" mask.png
-cmp mask.png "plain-masks/${image##*/}"
