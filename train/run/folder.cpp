@@ -65,7 +65,7 @@ std::optional<fs::path> RunFolder::keep_copies(const std::vector<fs::path>& file
   if (std::ranges::none_of(files, [](const fs::path& file) { return fs::exists(file); })) return std::nullopt;
   int number = 1;
   while (is_taken(path / "earlier" / std::to_string(number))) ++number;
-  const fs::path copies = path / "earlier" / std::to_string(number);
+  fs::path copies = path / "earlier" / std::to_string(number);
   create_folder(copies);
   for (const fs::path& file : files) {
     if (!fs::exists(file)) continue;

@@ -52,11 +52,6 @@ inline void require_format(const Json& json, int newest) {
   }
 }
 
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value;
-}
-
 // Defined in run/record.cpp.
 struct Scores;
 struct ValidationRecord;
