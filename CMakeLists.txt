@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(tapeline VERSION 0.2.0 DESCRIPTION "Fast, reproducible training of UNet-like models" LANGUAGES CXX)
 
+option(TAPELINE_IMAGING "Build the imaging library and the command, which need the image libraries" ON)
 option(TAPELINE_TESTS "Build the tests" OFF)
 option(TAPELINE_GOLDEN_ONLY "Build just the test of golden fingerprints, which needs no test framework" OFF)
 option(TAPELINE_WERROR "Treat compiler warnings as errors" OFF)
@@ -12,28 +13,30 @@ endif()
 include(GNUInstallDirs)
 include(cmake/compiler.cmake)
 include(cmake/unity.cmake)
+include(cmake/libraries.cmake)
 
-add_library(tapeline_objects OBJECT)
-tapeline_library_part(tapeline_objects)
+tapeline_library(core FOLDERS framework ops models optim)
 include(cmake/cuda.cmake)
-tapeline_precompile(tapeline_objects)
-
-# One shared object, so that plugins meet one registry. It exports only what the public headers declare.
-add_library(tapeline SHARED)
-add_library(tapeline::tapeline ALIAS tapeline)
-target_compile_features(tapeline PUBLIC cxx_std_20)
-set_target_properties(tapeline PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-target_link_libraries(tapeline PRIVATE $<BUILD_INTERFACE:tapeline_objects>)
-target_link_options(tapeline PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
-
-set(TAPELINE_LAYERS framework ops models optim train)
-foreach(layer ${TAPELINE_LAYERS})
-  foreach(target tapeline tapeline_objects)
-    target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${layer}/include>)
-  endforeach()
-  add_subdirectory(${layer})
+foreach(folder framework ops models optim)
+  add_subdirectory(${folder})
 endforeach()
-tapeline_unify(tapeline_objects)
+tapeline_unify(tapeline_core_objects)
+
+tapeline_library(train FOLDERS train ABOVE core)
+add_subdirectory(train)
+tapeline_unify(tapeline_train_objects)
+
+if(TAPELINE_IMAGING)
+  tapeline_library(imaging FOLDERS train/imaging ABOVE train)
+  add_subdirectory(train/imaging)
+  tapeline_unify(tapeline_imaging_objects)
+  add_subdirectory(train/cli)
+  add_subdirectory(train/export/onnx)
+endif()
+
+add_library(tapeline INTERFACE)
+add_library(tapeline::tapeline ALIAS tapeline)
+target_link_libraries(tapeline INTERFACE ${TAPELINE_LIBRARIES})
 
 include(cmake/install.cmake)
 

@@ -24,7 +24,7 @@ endfunction()
 function(tapeline_library_part target)
   tapeline_internal(${target})
   set_target_properties(${target} PROPERTIES
-    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+    POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
 
 # Parsing these is a third of the build. A compiler cache does better without.
@@ -38,14 +38,14 @@ endfunction()
 # For sources that need no speed. Optimising those that use JSON takes several times as long as compiling them.
 function(tapeline_compile_cheaply level)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
-  set_property(SOURCE ${sources} TARGET_DIRECTORY tapeline_objects APPEND PROPERTY COMPILE_OPTIONS ${level})
+  set_property(SOURCE ${sources} TARGET_DIRECTORY ${TAPELINE_OBJECTS} APPEND PROPERTY COMPILE_OPTIONS ${level})
   # The precompiled header was made with optimisation on. GCC cannot use it without, nor clang at any other level.
   if(level STREQUAL -O0 OR CMAKE_CXX_COMPILER_ID STREQUAL Clang)
-    set_property(SOURCE ${sources} TARGET_DIRECTORY tapeline_objects PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+    set_property(SOURCE ${sources} TARGET_DIRECTORY ${TAPELINE_OBJECTS} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
   endif()
 endfunction()
 
-# Adds the current folder's sources to the library, but for those that match EXCLUDE.
+# Adds the current folder's sources to the library that was declared last, but for those that match EXCLUDE.
 function(tapeline_add_sources)
   cmake_parse_arguments(ARG "" "EXCLUDE" "" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
@@ -55,5 +55,5 @@ function(tapeline_add_sources)
   if(NOT TAPELINE_CUDA)
     list(FILTER sources EXCLUDE REGEX "^cuda/|_cuda\\.cpp$")
   endif()
-  target_sources(tapeline_objects PRIVATE ${sources})
+  target_sources(${TAPELINE_OBJECTS} PRIVATE ${sources})
 endfunction()

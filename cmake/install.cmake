@@ -1,17 +1,9 @@
 include(CMakePackageConfigHelpers)
 
-# Relative, so that an installed prefix can be moved.
-file(RELATIVE_PATH library_from_command ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(tapeline_command PROPERTIES INSTALL_RPATH $ORIGIN/${library_from_command})
-
-install(TARGETS tapeline EXPORT tapeline INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(TARGETS tapeline_command)
+install(TARGETS tapeline ${TAPELINE_LIBRARIES} EXPORT tapeline INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 if(TARGET tapeline_mpi)
   install(TARGETS tapeline_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
-foreach(layer ${TAPELINE_LAYERS})
-  install(DIRECTORY ${layer}/include/ TYPE INCLUDE)
-endforeach()
 install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/tapeline)
 install(DIRECTORY docs examples TYPE DOC)
 install(FILES README.md LICENSE TYPE DOC)

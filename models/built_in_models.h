@@ -1,8 +1,7 @@
 #pragma once
 
 #include <tapeline/model.h>
-
-#include "framework/base/option_table.h"
+#include <tapeline/option_table.h>
 
 namespace tapeline {
 

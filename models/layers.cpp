@@ -1,9 +1,8 @@
+#include <tapeline/check.h>
 #include <tapeline/layers.h>
 
 #include <cmath>
 #include <utility>
-
-#include "framework/base/check.h"
 
 namespace tapeline {
 namespace {

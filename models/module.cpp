@@ -1,10 +1,10 @@
 #include <fnmatch.h>
+#include <tapeline/check.h>
 #include <tapeline/module.h>
+#include <tapeline/text.h>
 
 #include <set>
 
-#include "framework/base/check.h"
-#include "framework/base/text.h"
 #include "framework/graph/backend.h"
 #include "framework/tensor/tensor_state.h"
 

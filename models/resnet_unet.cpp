@@ -1,7 +1,7 @@
+#include <tapeline/check.h>
 #include <tapeline/layers.h>
 #include <tapeline/unet.h>
 
-#include "framework/base/check.h"
 #include "models/built_in_models.h"
 #include "models/first_convolution.h"
 

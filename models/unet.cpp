@@ -1,10 +1,10 @@
+#include <tapeline/check.h>
 #include <tapeline/layers.h>
 #include <tapeline/op.h>
 #include <tapeline/unet.h>
 
 #include <numeric>
 
-#include "framework/base/check.h"
 #include "models/built_in_models.h"
 
 namespace tapeline {

@@ -1,6 +1,6 @@
 #include <cublas_v2.h>
+#include <tapeline/check.h>
 
-#include "framework/base/check.h"
 #include "framework/cuda/library.h"
 #include "framework/cuda/product.h"
 

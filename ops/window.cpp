@@ -1,6 +1,6 @@
 #include "ops/window.h"
 
-#include "framework/base/check.h"
+#include <tapeline/check.h>
 
 namespace tapeline {
 

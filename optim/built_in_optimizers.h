@@ -1,6 +1,6 @@
 #pragma once
 
-#include "framework/base/option_table.h"
+#include <tapeline/option_table.h>
 
 namespace tapeline {
 

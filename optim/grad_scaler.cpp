@@ -1,9 +1,9 @@
+#include <tapeline/check.h>
 #include <tapeline/grad_scaler.h>
 #include <tapeline/ops.h>
 
 #include <limits>
 
-#include "framework/base/check.h"
 #include "framework/tensor/op_scope.h"
 #include "framework/tensor/tape.h"
 

@@ -1,10 +1,9 @@
+#include <tapeline/check.h>
 #include <tapeline/math.h>
 #include <tapeline/schedule.h>
 
 #include <algorithm>
 #include <cmath>
-
-#include "framework/base/check.h"
 
 namespace tapeline {
 namespace {

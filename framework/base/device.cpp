@@ -1,8 +1,7 @@
+#include <tapeline/check.h>
 #include <tapeline/device.h>
 
 #include <charconv>
-
-#include "framework/base/check.h"
 
 namespace tapeline {
 

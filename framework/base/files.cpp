@@ -1,6 +1,7 @@
-#include "framework/base/files.h"
 
 #include <fcntl.h>
+#include <tapeline/check.h>
+#include <tapeline/files.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -8,8 +9,6 @@
 #include <cstdio>
 #include <fstream>
 #include <memory>
-
-#include "framework/base/check.h"
 
 namespace tapeline {
 namespace {

@@ -1,8 +1,9 @@
 #include "framework/base/layout.h"
 
+#include <tapeline/check.h>
+
 #include <cstdlib>
 
-#include "framework/base/check.h"
 #include "framework/base/division.h"
 
 namespace tapeline {

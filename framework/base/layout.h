@@ -58,7 +58,4 @@ int normalize_dim(std::string_view op, int64_t dim, int rank);
 /// Whether two layouts of one storage share an element.
 bool overlap(const Layout& a, const Layout& b);
 
-constexpr int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
-constexpr int64_t round_up(int64_t value, int64_t multiple) { return divide_up(value, multiple) * multiple; }
-
 }  // namespace tapeline

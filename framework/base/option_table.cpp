@@ -1,11 +1,10 @@
-#include "framework/base/option_table.h"
 
 #include <fmt/format.h>
+#include <tapeline/check.h>
+#include <tapeline/option_table.h>
 
 #include <cmath>
 #include <sstream>
-
-#include "framework/base/check.h"
 
 namespace tapeline::option {
 namespace {

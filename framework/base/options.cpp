@@ -1,8 +1,7 @@
+#include <tapeline/check.h>
 #include <tapeline/options.h>
 
 #include <cmath>
-
-#include "framework/base/check.h"
 
 namespace tapeline {
 namespace {

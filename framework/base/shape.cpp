@@ -1,6 +1,5 @@
+#include <tapeline/check.h>
 #include <tapeline/shape.h>
-
-#include "framework/base/check.h"
 
 namespace tapeline {
 

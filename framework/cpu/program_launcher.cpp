@@ -1,9 +1,10 @@
 #include "framework/cpu/program_launcher.h"
 
+#include <tapeline/parallel.h>
+
 #include <bit>
 
 #include "framework/cpu/interpreter.h"
-#include "framework/cpu/threads.h"
 
 namespace tapeline::cpu {
 namespace {

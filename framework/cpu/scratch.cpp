@@ -1,11 +1,11 @@
 #include "framework/cpu/scratch.h"
 
 #include <sys/mman.h>
+#include <tapeline/check.h>
 
 #include <cstdlib>
 #include <utility>
 
-#include "framework/base/check.h"
 #include "framework/base/layout.h"
 
 namespace tapeline::cpu {

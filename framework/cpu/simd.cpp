@@ -1,10 +1,9 @@
 #include "framework/cpu/simd.h"
 
+#include <tapeline/check.h>
 #include <tapeline/execution.h>
 
 #include <cstdlib>
-
-#include "framework/base/check.h"
 
 namespace tapeline {
 namespace {

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <tapeline/parallel.h>
+
 #include "framework/cpu/interpreter.h"
 #include "framework/cpu/prefetcher.h"
 #include "framework/cpu/producer.h"
-#include "framework/cpu/threads.h"
 
 // Built-in kernels never see their tensors' memory. They read and write ranges of row-major positions as floats, and so
 // work with every layout and dtype, and with whatever was fused into their loads and stores.

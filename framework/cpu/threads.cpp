@@ -1,6 +1,8 @@
-#include "framework/cpu/threads.h"
 
+#include <tapeline/check.h>
 #include <tapeline/execution.h>
+#include <tapeline/machine.h>
+#include <tapeline/parallel.h>
 
 #include <atomic>
 #include <bit>
@@ -8,10 +10,8 @@
 #include <thread>
 #include <utility>
 
-#include "framework/base/check.h"
 #include "framework/base/float_scope.h"
 #include "framework/base/layout.h"
-#include "framework/base/limits.h"
 #include "framework/cpu/task_log.h"
 
 namespace tapeline {

@@ -2,18 +2,18 @@
 
 #include <cuda.h>
 #include <nvrtc.h>
+#include <tapeline/check.h>
 #include <tapeline/execution.h>
+#include <tapeline/files.h>
+#include <tapeline/parallel.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <atomic>
 #include <memory>
 
-#include "framework/base/check.h"
 #include "framework/base/compile_progress.h"
-#include "framework/base/files.h"
 #include "framework/base/layout.h"
-#include "framework/cpu/threads.h"
 #include "framework/cuda/library.h"
 
 #define NVRTC(name) TAPELINE_IMPORT(nvrtc, name)

@@ -3,11 +3,11 @@
 
 #include <cudnn.h>
 #include <dlfcn.h>
+#include <tapeline/check.h>
 
 #include <array>
 #include <filesystem>
 
-#include "framework/base/check.h"
 #include "framework/cuda/library.h"
 
 namespace tapeline::cuda {

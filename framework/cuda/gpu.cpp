@@ -1,11 +1,11 @@
 #include "framework/cuda/gpu.h"
 
 #include <cuda.h>
+#include <tapeline/check.h>
 
 #include <bit>
 #include <cstring>
 
-#include "framework/base/check.h"
 #include "framework/cuda/compiler.h"
 #include "framework/cuda/library.h"
 #include "framework/cuda/recipe.h"

@@ -1,9 +1,9 @@
 #include "framework/cuda/kernel.h"
 
+#include <tapeline/check.h>
+
 #include <bit>
 #include <utility>
-
-#include "framework/base/check.h"
 
 namespace tapeline::cuda {
 namespace {

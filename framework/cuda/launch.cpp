@@ -2,10 +2,11 @@
 
 #include "framework/cuda/launch.h"
 
+#include <tapeline/check.h>
+
 #include <bit>
 #include <utility>
 
-#include "framework/base/check.h"
 #include "framework/cuda/recipe.h"
 
 namespace tapeline::cuda {

@@ -3,14 +3,13 @@
 #include <cublas_v2.h>
 #include <cuda.h>
 #include <dlfcn.h>
+#include <tapeline/check.h>
 #include <tapeline/execution.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <vector>
-
-#include "framework/base/check.h"
 
 namespace tapeline::cuda {
 namespace {

@@ -1,9 +1,10 @@
 // A Program as kernels: one for a map, and for reductions one over the terms and then as many as the tree needs.
 // They follow docs/order-of-sums.md, whose blocks are called parts here.
 
+#include <tapeline/check.h>
+
 #include <bit>
 
-#include "framework/base/check.h"
 #include "framework/cuda/kernel.h"
 
 namespace tapeline::cuda {

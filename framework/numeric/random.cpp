@@ -1,3 +1,4 @@
+#include <tapeline/check.h>
 #include <tapeline/math.h>
 #include <tapeline/random.h>
 #include <xxhash.h>
@@ -6,7 +7,6 @@
 #include <cmath>
 #include <utility>
 
-#include "framework/base/check.h"
 #include "framework/numeric/philox.h"
 
 namespace tapeline {

@@ -1,8 +1,9 @@
 #include "framework/tensor/engine.h"
 
+#include <tapeline/check.h>
+
 #include <utility>
 
-#include "framework/base/check.h"
 #include "framework/tensor/op_scope.h"
 
 namespace tapeline {

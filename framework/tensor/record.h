@@ -1,8 +1,8 @@
 #pragma once
 
+#include <tapeline/check.h>
 #include <tapeline/op.h>
 
-#include "framework/base/check.h"
 #include "framework/graph/graph.h"
 #include "framework/tensor/tensor_state.h"
 

@@ -1,3 +1,5 @@
+#include <tapeline/check.h>
+#include <tapeline/files.h>
 #include <tapeline/safetensors.h>
 #include <xxhash.h>
 
@@ -7,8 +9,6 @@
 #include <nlohmann/json.hpp>
 #include <ostream>
 
-#include "framework/base/check.h"
-#include "framework/base/files.h"
 #include "framework/tensor/safetensors_format.h"
 
 namespace tapeline {

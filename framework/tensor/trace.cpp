@@ -1,10 +1,10 @@
 // Two ways to look at a thread's plans: Trace and dry_run.
 
+#include <tapeline/check.h>
 #include <tapeline/random.h>
 
 #include <map>
 
-#include "framework/base/check.h"
 #include "framework/planner/plan.h"
 #include "framework/tensor/dry_run.h"
 #include "framework/tensor/engine.h"

@@ -1,8 +1,9 @@
 #include "framework/xla/lowering.h"
 
+#include <tapeline/check.h>
+
 #include <set>
 
-#include "framework/base/check.h"
 #include "framework/tensor/kernels.h"
 #include "framework/xla/call.h"
 #include "framework/xla/contents.h"

@@ -1,12 +1,11 @@
 #include "framework/xla/plugin.h"
 
 #include <dlfcn.h>
+#include <tapeline/check.h>
+#include <tapeline/machine.h>
 
 #include <algorithm>
 #include <filesystem>
-
-#include "framework/base/check.h"
-#include "framework/base/library_folder.h"
 
 namespace tapeline::xla {
 namespace {

@@ -1,10 +1,11 @@
 // The device type "xla": each graph becomes one executable of a PJRT plugin.
 
+#include <tapeline/check.h>
+#include <tapeline/files.h>
+
 #include <chrono>
 #include <list>
 
-#include "framework/base/check.h"
-#include "framework/base/files.h"
 #include "framework/graph/backend.h"
 #include "framework/xla/lowering.h"
 #include "framework/xla/plugin.h"

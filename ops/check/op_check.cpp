@@ -1,4 +1,5 @@
 #include <tapeline/autograd.h>
+#include <tapeline/check.h>
 #include <tapeline/execution.h>
 #include <tapeline/op_check.h>
 #include <tapeline/random.h>
@@ -6,7 +7,6 @@
 #include <cmath>
 #include <limits>
 
-#include "framework/base/check.h"
 #include "framework/base/layout.h"
 #include "framework/graph/backend.h"
 #include "ops/check/arrays.h"

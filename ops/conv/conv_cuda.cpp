@@ -1,10 +1,10 @@
+#include <tapeline/check.h>
 #include <tapeline/execution.h>
 
 #include <chrono>
 #include <list>
 #include <optional>
 
-#include "framework/base/check.h"
 #include "framework/cuda/recipe.h"
 #include "ops/conv/cudnn_cuda.h"
 #include "ops/conv/portable_cuda.h"

@@ -1,9 +1,9 @@
 #include "ops/conv/cudnn_cuda.h"
 
+#include <tapeline/check.h>
+
 #include <bitset>
 #include <numeric>
-
-#include "framework/base/check.h"
 
 namespace tapeline::cuda {
 namespace {

@@ -1,4 +1,5 @@
-#include "framework/base/check.h"
+#include <tapeline/check.h>
+
 #include "framework/cpu/stream.h"
 #include "ops/index/index.h"
 

@@ -2,11 +2,11 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/auxv.h>
+#include <tapeline/files.h>
 #include <unistd.h>
 
 #include <regex>
 
-#include "framework/base/files.h"
 #include "framework/cuda/compiler.h"
 #include "framework/cuda/library.h"
 #include "tests/cuda/support.h"

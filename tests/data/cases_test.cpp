@@ -6,7 +6,7 @@
 #include <set>
 
 #include "tests/data/project.h"
-#include "train/data/listing.h"
+#include "train/imaging/data/listing.h"
 
 namespace tapeline {
 namespace {

@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "tests/data/project.h"
-#include "train/data/sample_data.h"
+#include "train/imaging/data/sample_data.h"
 
 namespace tapeline {
 namespace {

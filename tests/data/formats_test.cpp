@@ -5,7 +5,7 @@
 #include <tiffio.h>
 
 #include "tests/data/fixtures.h"
-#include "train/images/tiff.h"
+#include "train/imaging/images/tiff.h"
 
 namespace tapeline {
 namespace {

@@ -1,6 +1,6 @@
 #include "tests/data/project.h"
-#include "train/report/contact_sheet.h"
-#include "train/report/panels.h"
+#include "train/imaging/report/contact_sheet.h"
+#include "train/imaging/report/panels.h"
 
 namespace tapeline {
 namespace {

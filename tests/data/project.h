@@ -1,8 +1,8 @@
 #pragma once
 
 #include "tests/data/fixtures.h"
-#include "train/data/dataset.h"
-#include "train/tasks/task.h"
+#include "train/imaging/data/dataset.h"
+#include "train/imaging/tasks/task.h"
 
 namespace tapeline {
 

@@ -2,7 +2,7 @@
 #include <set>
 
 #include "tests/data/project.h"
-#include "train/data/loader.h"
+#include "train/imaging/data/loader.h"
 
 namespace tapeline {
 namespace {

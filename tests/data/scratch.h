@@ -2,10 +2,9 @@
 
 #include <gmock/gmock.h>
 #include <tapeline/error.h>
+#include <tapeline/files.h>
 
 #include <cstdlib>
-
-#include "framework/base/files.h"
 
 namespace tapeline {
 

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "tests/data/project.h"
-#include "train/data/resample.h"
-#include "train/data/sampler.h"
+#include "train/imaging/data/resample.h"
+#include "train/imaging/data/sampler.h"
 
 namespace tapeline {
 namespace {

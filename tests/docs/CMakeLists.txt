@@ -11,6 +11,6 @@ foreach(page ${pages})
 endforeach()
 file(CONFIGURE OUTPUT manual_blocks.inc CONTENT "@blocks@" @ONLY)
 
-tapeline_add_tests(docs_tests .)
+tapeline_add_tests(docs_tests imaging)
 target_include_directories(docs_tests SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(docs_tests PRIVATE SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")

@@ -1,13 +1,13 @@
 #include <gtest/gtest.h>
+#include <tapeline/files.h>
 #include <tapeline/op_check.h>
 #include <tapeline/tapeline.h>
 
 #include <cmath>
 #include <numeric>
 
-#include "framework/base/files.h"
 #include "tests/data/scratch.h"
-#include "train/data/sample_data.h"
+#include "train/imaging/data/sample_data.h"
 
 namespace tapeline {
 namespace {

@@ -1,1 +1,1 @@
-tapeline_add_tests(framework_tests .)
+tapeline_add_tests(framework_tests core)

@@ -1,10 +1,11 @@
 // The thread pool, and the model of it.
 
+#include <tapeline/parallel.h>
+
 #include <atomic>
 #include <thread>
 
 #include "framework/cpu/task_log.h"
-#include "framework/cpu/threads.h"
 #include "tests/framework/support.h"
 
 namespace tapeline::cpu {

@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "train/images/formats.h"
+#include "train/imaging/images/formats.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);

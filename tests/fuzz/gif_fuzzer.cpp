@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "train/images/formats.h"
+#include "train/imaging/images/formats.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {

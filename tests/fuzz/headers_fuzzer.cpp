@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "train/images/tiff.h"
+#include "train/imaging/images/tiff.h"
 
 namespace {
 

@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "train/images/formats.h"
+#include "train/imaging/images/formats.h"
 
 namespace {
 

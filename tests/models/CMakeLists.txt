@@ -1,2 +1,2 @@
-tapeline_add_tests(models_tests .)
+tapeline_add_tests(models_tests core)
 target_compile_definitions(models_tests PRIVATE TAPELINE_MODELS_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}")

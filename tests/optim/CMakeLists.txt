@@ -1,1 +1,1 @@
-tapeline_add_tests(optim_tests .)
+tapeline_add_tests(optim_tests core)

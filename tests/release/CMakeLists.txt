@@ -1,4 +1,4 @@
-tapeline_add_tests(release_tests .)
+tapeline_add_tests(release_tests imaging)
 
 add_executable(released_program released_program.cpp)
 tapeline_internal(released_program)

@@ -1,4 +1,4 @@
-tapeline_add_tests(train_tests . project.cpp)
+tapeline_add_tests(train_tests imaging project.cpp)
 
 # One source gives a good plugin and two broken ones.
 foreach(variant good other_abi no_entry_point)

@@ -1,5 +1,6 @@
 // Schedulers, containers and shared file systems.
 #include <sys/stat.h>
+#include <tapeline/machine.h>
 #include <unistd.h>
 
 #include <cmath>
@@ -7,7 +8,6 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "framework/base/limits.h"
 #include "tests/train/project.h"
 #include "train/distributed/process_group.h"
 #include "train/loop/stop_signals.h"

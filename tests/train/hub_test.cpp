@@ -1,5 +1,5 @@
 // Downloads, from a server of the test's own on the loopback interface.
-#include "train/run/hub.h"
+#include "train/imaging/weights/hub.h"
 
 #include <arpa/inet.h>
 #include <fmt/core.h>

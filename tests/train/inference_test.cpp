@@ -1,3 +1,4 @@
+#include <tapeline/check.h>
 #include <tapeline/op.h>
 #include <tapeline/ops.h>
 #include <tapeline/predictor.h>
@@ -6,10 +7,9 @@
 #include <future>
 #include <numeric>
 
-#include "framework/base/check.h"
 #include "tests/train/project.h"
-#include "train/inference/case_loop.h"
-#include "train/inference/inference.h"
+#include "train/imaging/predict/case_loop.h"
+#include "train/imaging/predict/inference.h"
 
 namespace tapeline {
 namespace {

@@ -5,13 +5,13 @@
 #include <set>
 
 #include "tests/train/project.h"
-#include "train/data/augment.h"
-#include "train/data/dataset.h"
-#include "train/images/formats.h"
-#include "train/inference/object_table.h"
-#include "train/scores/objects.h"
-#include "train/tasks/instance_shapes.h"
-#include "train/tasks/task.h"
+#include "train/imaging/data/augment.h"
+#include "train/imaging/data/dataset.h"
+#include "train/imaging/images/formats.h"
+#include "train/imaging/predict/object_table.h"
+#include "train/imaging/scores/objects.h"
+#include "train/imaging/tasks/instance_shapes.h"
+#include "train/imaging/tasks/task.h"
 
 namespace tapeline {
 namespace {

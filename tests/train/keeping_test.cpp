@@ -4,7 +4,7 @@
 #include <sstream>
 
 #include "tests/train/project.h"
-#include "train/inference/model_file.h"
+#include "train/imaging/predict/model_file.h"
 #include "train/run/folder.h"
 
 namespace tapeline {

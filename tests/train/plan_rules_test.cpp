@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "tests/train/project.h"
-#include "train/plan/rules.h"
+#include "train/imaging/plan/rules.h"
 
 namespace tapeline::plan {
 namespace {

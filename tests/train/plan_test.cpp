@@ -1,9 +1,9 @@
 // What `plan` reads from files, and the command.
 #include "tests/train/project.h"
-#include "train/data/dataset.h"
-#include "train/plan/facts.h"
-#include "train/plan/layout.h"
-#include "train/tasks/task.h"
+#include "train/imaging/data/dataset.h"
+#include "train/imaging/plan/facts.h"
+#include "train/imaging/plan/layout.h"
+#include "train/imaging/tasks/task.h"
 
 namespace tapeline::plan {
 namespace {

@@ -7,7 +7,7 @@
 #include <functional>
 
 #include "tests/data/scratch.h"
-#include "train/data/data_spec.h"
+#include "train/imaging/data/data_spec.h"
 
 namespace tapeline {
 

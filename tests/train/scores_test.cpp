@@ -4,12 +4,12 @@
 
 #include <cmath>
 
-#include "train/data/class_map.h"
-#include "train/scores/csv.h"
-#include "train/scores/objects.h"
-#include "train/scores/ssim.h"
-#include "train/scores/summary.h"
-#include "train/scores/surface.h"
+#include "train/imaging/data/class_map.h"
+#include "train/imaging/scores/csv.h"
+#include "train/imaging/scores/objects.h"
+#include "train/imaging/scores/ssim.h"
+#include "train/imaging/scores/summary.h"
+#include "train/imaging/scores/surface.h"
 
 namespace tapeline {
 namespace {

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tests/train/project.h"
-#include "train/report/panels.h"
+#include "train/imaging/report/panels.h"
 
 namespace tapeline {
 namespace {

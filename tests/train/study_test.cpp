@@ -7,8 +7,8 @@
 #include <set>
 
 #include "tests/train/project.h"
-#include "train/data/split.h"
-#include "train/inference/model_file.h"
+#include "train/imaging/data/split.h"
+#include "train/imaging/predict/model_file.h"
 
 namespace tapeline {
 namespace {

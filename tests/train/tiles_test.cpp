@@ -6,9 +6,9 @@
 
 #include "tests/train/project.h"
 #include "train/config/engine_settings.h"
-#include "train/inference/inference.h"
-#include "train/inference/mosaic.h"
-#include "train/inference/tiling.h"
+#include "train/imaging/predict/inference.h"
+#include "train/imaging/predict/mosaic.h"
+#include "train/imaging/predict/tiling.h"
 
 namespace tapeline {
 namespace {

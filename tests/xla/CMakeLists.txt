@@ -11,13 +11,13 @@ tapeline_internal(xla_test_support)
 target_compile_options(xla_test_support PUBLIC -O0)
 target_compile_definitions(xla_test_support PUBLIC TAPELINE_COMMAND="$<TARGET_FILE:tapeline_command>"
   MOCK_PLUGIN="$<TARGET_FILE:mock_plugin>" REAL_PLUGIN="${package}/xla_cpu_pjrt.so")
-target_link_libraries(xla_test_support PUBLIC tapeline_objects mock_plugin GTest::gmock GTest::gtest_main)
+target_link_libraries(xla_test_support PUBLIC ${imaging_objects} mock_plugin GTest::gmock GTest::gtest_main)
 
 # Each program is one test for CTest, because its cases share their executables.
 function(add_xla_tests name)
   add_executable(${name} ${ARGN})
   tapeline_internal(${name})
-  target_link_libraries(${name} PRIVATE tapeline_objects xla_test_support)
+  target_link_libraries(${name} PRIVATE ${imaging_objects} xla_test_support)
   add_dependencies(${name} tapeline_command)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES LABELS xla)

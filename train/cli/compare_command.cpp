@@ -1,11 +1,11 @@
+#include <tapeline/files.h>
 #include <tapeline/plugin.h>
 
-#include "framework/base/files.h"
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/cli/score_output.h"
-#include "train/report/comparison.h"
-#include "train/report/score_files.h"
+#include "train/imaging/report/comparison.h"
+#include "train/imaging/report/score_files.h"
 
 namespace tapeline::cli {
 namespace {

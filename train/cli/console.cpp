@@ -8,7 +8,7 @@
 #include <cstdlib>
 
 #include "framework/base/compile_progress.h"
-#include "train/tasks/task.h"
+#include "train/imaging/tasks/task.h"
 
 namespace tapeline::cli {
 namespace {

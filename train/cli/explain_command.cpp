@@ -1,11 +1,11 @@
+#include <tapeline/check.h>
 #include <tapeline/op.h>
+#include <tapeline/parallel.h>
+#include <tapeline/text.h>
 
 #include <set>
 
-#include "framework/base/check.h"
-#include "framework/base/text.h"
 #include "framework/cpu/task_log.h"
-#include "framework/cpu/threads.h"
 #include "train/cli/command.h"
 #include "train/cli/console.h"
 #include "train/cli/cost_output.h"

@@ -1,15 +1,15 @@
 #include <dlfcn.h>
+#include <tapeline/files.h>
+#include <tapeline/machine.h>
 #include <tapeline/plugin.h>
+#include <tapeline/text.h>
 
-#include "framework/base/files.h"
-#include "framework/base/library_folder.h"
-#include "framework/base/text.h"
 #include "train/cli/command.h"
 #include "train/cli/json_output.h"
 #include "train/config/engine_settings.h"
 #include "train/export/onnx_module.h"
-#include "train/inference/ensemble.h"
-#include "train/inference/model_file.h"
+#include "train/imaging/predict/ensemble.h"
+#include "train/imaging/predict/model_file.h"
 
 namespace tapeline::cli {
 namespace {

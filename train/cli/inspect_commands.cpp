@@ -1,16 +1,16 @@
 // The commands that only look: check and info.
 #include <tapeline/op.h>
 #include <tapeline/plugin.h>
+#include <tapeline/text.h>
 
 #include <sstream>
 
-#include "framework/base/text.h"
 #include "train/cli/command.h"
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
+#include "train/imaging/report/contact_sheet.h"
 #include "train/loop/memory_plan.h"
 #include "train/loop/starting_weights.h"
-#include "train/report/contact_sheet.h"
 
 namespace tapeline::cli {
 namespace {

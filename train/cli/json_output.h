@@ -1,7 +1,8 @@
 #pragma once
 
+#include <tapeline/json.h>
+
 #include "train/cli/command.h"
-#include "train/run/json.h"
 
 namespace tapeline::cli {
 

@@ -1,7 +1,9 @@
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <tapeline/check.h>
 #include <tapeline/execution.h>
 #include <tapeline/grad_scaler.h>
+#include <tapeline/parallel.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -9,8 +11,6 @@
 #include <csignal>
 #include <thread>
 
-#include "framework/base/check.h"
-#include "framework/cpu/threads.h"
 #include "train/cli/command.h"
 #include "train/distributed/process_group.h"
 #include "train/loop/stop_signals.h"

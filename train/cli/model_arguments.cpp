@@ -1,10 +1,10 @@
 #include "train/cli/model_arguments.h"
 
+#include <tapeline/check.h>
 #include <tapeline/plugin.h>
 
 #include <charconv>
 
-#include "framework/base/check.h"
 #include "train/config/fields.h"
 
 namespace tapeline::cli {

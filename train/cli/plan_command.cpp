@@ -1,11 +1,12 @@
 // Writes a config for a data set and a number of minutes.
+#include <tapeline/files.h>
+
 #include <charconv>
 
-#include "framework/base/files.h"
 #include "train/cli/command.h"
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
-#include "train/plan/planner.h"
+#include "train/imaging/plan/planner.h"
 
 namespace tapeline::cli {
 namespace {

@@ -2,7 +2,7 @@
 #include "train/cli/command.h"
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
-#include "train/data/sample_data.h"
+#include "train/imaging/data/sample_data.h"
 #include "train/run/record.h"
 
 namespace tapeline::cli {

@@ -1,11 +1,11 @@
+#include <tapeline/check.h>
 #include <tapeline/plugin.h>
+#include <tapeline/text.h>
 
-#include "framework/base/check.h"
-#include "framework/base/text.h"
 #include "train/cli/console.h"
 #include "train/cli/score_output.h"
 #include "train/config/fields.h"
-#include "train/inference/score_results.h"
+#include "train/imaging/predict/score_results.h"
 
 namespace tapeline::cli {
 namespace {

@@ -1,15 +1,15 @@
 #include "train/cli/score_output.h"
 
+#include <tapeline/files.h>
 #include <tapeline/predictor.h>
+#include <tapeline/text.h>
 
-#include "framework/base/files.h"
-#include "framework/base/text.h"
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/config/fields.h"
-#include "train/report/score_files.h"
-#include "train/report/score_tables.h"
-#include "train/tasks/task.h"
+#include "train/imaging/report/score_files.h"
+#include "train/imaging/report/score_tables.h"
+#include "train/imaging/tasks/task.h"
 
 namespace tapeline::cli {
 namespace {

@@ -1,4 +1,5 @@
 // `tapeline selftest`: holds a device to the CPU, so that anyone can confirm their GPU or XLA plugin.
+#include <tapeline/check.h>
 #include <tapeline/grad_scaler.h>
 #include <tapeline/losses.h>
 #include <tapeline/op.h>
@@ -10,7 +11,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "framework/base/check.h"
 #include "ops/check/op_table.h"
 #include "train/cli/command.h"
 #include "train/cli/console.h"

@@ -3,10 +3,10 @@
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/cli/score_output.h"
+#include "train/imaging/report/score_files.h"
+#include "train/imaging/tasks/task.h"
 #include "train/loop/stop_signals.h"
-#include "train/report/score_files.h"
 #include "train/run/study_folder.h"
-#include "train/tasks/task.h"
 
 namespace tapeline::cli {
 namespace {

@@ -1,5 +1,8 @@
 #include "train/config/document.h"
 
+#include <tapeline/check.h>
+#include <tapeline/text.h>
+
 #include <yaml-cpp/emitter.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>
@@ -9,9 +12,6 @@
 #include <map>
 #include <sstream>
 #include <utility>
-
-#include "framework/base/check.h"
-#include "framework/base/text.h"
 
 namespace tapeline::config {
 namespace {

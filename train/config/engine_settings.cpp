@@ -1,6 +1,6 @@
 #include "train/config/engine_settings.h"
 
-#include "framework/base/check.h"
+#include <tapeline/check.h>
 
 namespace tapeline {
 

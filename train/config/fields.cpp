@@ -1,11 +1,10 @@
 #include "train/config/fields.h"
 
 #include <fmt/format.h>
+#include <tapeline/text.h>
 
 #include <charconv>
 #include <cstdlib>
-
-#include "framework/base/text.h"
 
 namespace tapeline::config {
 namespace {

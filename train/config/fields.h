@@ -1,8 +1,8 @@
 #pragma once
 
 #include <tapeline/config.h>
+#include <tapeline/option_table.h>
 
-#include "framework/base/option_table.h"
 #include "train/config/document.h"
 
 /// How the members of a Config are read from YAML, and written to it.

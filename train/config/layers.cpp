@@ -1,7 +1,8 @@
 #include "train/config/layers.h"
 
-#include "framework/base/check.h"
-#include "framework/base/files.h"
+#include <tapeline/check.h>
+#include <tapeline/files.h>
+
 #include "train/config/schema.h"
 
 namespace tapeline::config {

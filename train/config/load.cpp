@@ -1,10 +1,11 @@
+#include <tapeline/check.h>
+#include <tapeline/files.h>
+#include <tapeline/text.h>
+
 #include <numeric>
 #include <set>
 #include <utility>
 
-#include "framework/base/check.h"
-#include "framework/base/files.h"
-#include "framework/base/text.h"
 #include "train/config/layers.h"
 #include "train/config/schema.h"
 #include "train/config/task_rules.h"

@@ -4,7 +4,8 @@
 
 namespace tapeline {
 
-/// The part of a task that a config needs. train/tasks/task.h has the whole, and the list behind these functions.
+/// The part of a task that a config needs. train/imaging/tasks/task.h has the whole, and the list behind these
+/// functions.
 struct TaskRules {
   std::string name;
   std::vector<LossTerm> default_loss;

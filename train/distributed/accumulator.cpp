@@ -1,10 +1,10 @@
 #include "train/distributed/accumulator.h"
 
+#include <tapeline/check.h>
 #include <tapeline/execution.h>
 
 #include <utility>
 
-#include "framework/base/check.h"
 #include "framework/tensor/tensor_state.h"
 
 namespace tapeline {

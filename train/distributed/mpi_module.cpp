@@ -1,11 +1,11 @@
 // A library of its own, loaded only under a launcher: other runs need no MPI, and spend no time on it.
 #include <mpi.h>
+#include <tapeline/check.h>
 
 #include <climits>
 #include <cstdlib>
 #include <string>
 
-#include "framework/base/check.h"
 #include "train/distributed/transport.h"
 
 namespace tapeline {

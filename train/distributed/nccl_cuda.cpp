@@ -1,11 +1,11 @@
 // Collectives between GPUs. They are queued on the stream like any kernel, so the host does not wait for them.
 #include <cuda.h>
+#include <tapeline/check.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 
-#include "framework/base/check.h"
 #include "framework/cuda/library.h"
 #include "train/distributed/collectives.h"
 #include "train/distributed/nccl_abi.h"

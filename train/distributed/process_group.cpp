@@ -3,16 +3,15 @@
 #include <dlfcn.h>
 #include <sched.h>
 #include <tapeline/autograd.h>
+#include <tapeline/check.h>
 #include <tapeline/execution.h>
+#include <tapeline/machine.h>
+#include <tapeline/parallel.h>
 
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
 
-#include "framework/base/check.h"
-#include "framework/base/library_folder.h"
-#include "framework/base/limits.h"
-#include "framework/cpu/threads.h"
 #include "framework/tensor/kernels.h"
 #include "framework/tensor/op_scope.h"
 #include "framework/tensor/record.h"

@@ -2,8 +2,8 @@
 
 #include <tapeline/model.h>
 
-#include "train/data/data_spec.h"
 #include "train/export/recording.h"
+#include "train/imaging/data/data_spec.h"
 
 // The entry to libtapeline_onnx.so, which is built from onnx/ and loaded only by `export`. It sees no more of the
 // library than a plugin does, so the request brings what it needs of the hidden parts.

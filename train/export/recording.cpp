@@ -1,10 +1,10 @@
 #include "train/export/recording.h"
 
 #include <tapeline/autograd.h>
+#include <tapeline/check.h>
 
 #include <utility>
 
-#include "framework/base/check.h"
 #include "framework/tensor/call_recorder.h"
 #include "framework/tensor/dry_run.h"
 #include "framework/tensor/engine.h"

@@ -1,19 +1,19 @@
 #include "train/loop/job.h"
 
+#include <tapeline/check.h>
 #include <tapeline/data.h>
 #include <tapeline/ops.h>
 #include <tapeline/plugin.h>
 #include <tapeline/random.h>
 #include <tapeline/schedule.h>
+#include <tapeline/text.h>
 
 #include <random>
 
-#include "framework/base/check.h"
-#include "framework/base/text.h"
 #include "train/distributed/process_group.h"
+#include "train/imaging/tasks/scorer.h"
 #include "train/loop/parameter_groups.h"
 #include "train/loop/starting_weights.h"
-#include "train/tasks/scorer.h"
 
 namespace tapeline {
 namespace {

@@ -4,8 +4,8 @@
 #include <tapeline/optimizer.h>
 
 #include "train/config/engine_settings.h"
-#include "train/data/dataset.h"
-#include "train/inference/model_file.h"
+#include "train/imaging/data/dataset.h"
+#include "train/imaging/predict/model_file.h"
 #include "train/run/record.h"
 
 namespace tapeline {

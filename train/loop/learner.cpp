@@ -1,11 +1,11 @@
 #include "train/loop/learner.h"
 
 #include <tapeline/autograd.h>
+#include <tapeline/check.h>
 #include <tapeline/random.h>
 
 #include <cmath>
 
-#include "framework/base/check.h"
 #include "framework/tensor/engine.h"
 #include "models/built_in_models.h"
 #include "ops/built_in_losses.h"

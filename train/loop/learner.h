@@ -6,8 +6,8 @@
 
 #include "framework/tensor/dry_run.h"
 #include "framework/tensor/replay.h"
-#include "train/data/loader.h"
 #include "train/distributed/accumulator.h"
+#include "train/imaging/data/loader.h"
 #include "train/loop/job.h"
 #include "train/loop/parameter_groups.h"
 

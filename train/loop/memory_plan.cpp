@@ -1,7 +1,8 @@
 #include "train/loop/memory_plan.h"
 
-#include "framework/base/check.h"
-#include "train/data/patch_axes.h"
+#include <tapeline/check.h>
+
+#include "train/imaging/data/patch_axes.h"
 #include "train/loop/validation.h"
 
 namespace tapeline {

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "framework/base/limits.h"
+#include <tapeline/machine.h>
+
 #include "train/loop/learner.h"
 
 namespace tapeline {

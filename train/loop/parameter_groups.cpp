@@ -1,6 +1,7 @@
 #include "train/loop/parameter_groups.h"
 
-#include "framework/base/check.h"
+#include <tapeline/check.h>
+
 #include "framework/tensor/tensor_state.h"
 
 namespace tapeline {

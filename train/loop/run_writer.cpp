@@ -2,9 +2,9 @@
 
 #include <sys/utsname.h>
 #include <tapeline/autograd.h>
+#include <tapeline/check.h>
+#include <tapeline/files.h>
 
-#include "framework/base/check.h"
-#include "framework/base/files.h"
 #include "framework/planner/runtime.h"
 #include "train/loop/starting_weights.h"
 

@@ -1,9 +1,9 @@
 #pragma once
 
+#include "train/imaging/report/report.h"
 #include "train/loop/learner.h"
 #include "train/loop/stop_signals.h"
 #include "train/loop/validation.h"
-#include "train/report/report.h"
 #include "train/run/folder.h"
 
 namespace tapeline {

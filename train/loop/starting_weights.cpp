@@ -1,13 +1,13 @@
 #include "train/loop/starting_weights.h"
 
+#include <tapeline/text.h>
 #include <tapeline/unet.h>
 
-#include "framework/base/text.h"
 #include "models/first_convolution.h"
 #include "train/config/task_rules.h"
+#include "train/imaging/weights/hub.h"
 #include "train/run/file_digest.h"
 #include "train/run/folder.h"
-#include "train/run/hub.h"
 
 namespace tapeline {
 namespace {

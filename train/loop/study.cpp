@@ -1,16 +1,16 @@
 // Cross-validation: an ordinary run for each fold, and scores over all their held-out predictions.
+#include <tapeline/files.h>
 #include <tapeline/trainer.h>
 
 #include <set>
 #include <utility>
 
-#include "framework/base/files.h"
 #include "train/config/folds.h"
 #include "train/distributed/process_group.h"
-#include "train/inference/evaluation.h"
+#include "train/imaging/predict/evaluation.h"
+#include "train/imaging/report/comparison.h"
+#include "train/imaging/report/score_files.h"
 #include "train/loop/job.h"
-#include "train/report/comparison.h"
-#include "train/report/score_files.h"
 #include "train/run/study_folder.h"
 
 namespace tapeline {

@@ -1,8 +1,8 @@
+#include <tapeline/check.h>
 #include <tapeline/trainer.h>
 
 #include <utility>
 
-#include "framework/base/check.h"
 #include "train/loop/memory_plan.h"
 #include "train/loop/run_writer.h"
 #include "train/loop/stop_signals.h"

@@ -1,6 +1,6 @@
 #include "train/loop/validation.h"
 
-#include "train/tasks/scorer.h"
+#include "train/imaging/tasks/scorer.h"
 
 namespace tapeline {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "train/inference/inference.h"
+#include "train/imaging/predict/inference.h"
+#include "train/imaging/report/gallery.h"
 #include "train/loop/learner.h"
-#include "train/report/gallery.h"
 
 namespace tapeline {
 

@@ -1,9 +1,9 @@
+#include <tapeline/check.h>
 #include <tapeline/trainer.h>
 
 #include <cmath>
 #include <cstring>
 
-#include "framework/base/check.h"
 #include "train/loop/memory_plan.h"
 #include "train/loop/validation.h"
 #include "train/run/folder.h"

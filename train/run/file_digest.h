@@ -1,9 +1,8 @@
 #pragma once
 
 #include <fmt/core.h>
+#include <tapeline/files.h>
 #include <xxhash.h>
-
-#include "framework/base/files.h"
 
 namespace tapeline {
 

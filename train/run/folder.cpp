@@ -1,9 +1,9 @@
 #include "train/run/folder.h"
 
-#include <ctime>
+#include <tapeline/check.h>
+#include <tapeline/files.h>
 
-#include "framework/base/check.h"
-#include "framework/base/files.h"
+#include <ctime>
 
 namespace tapeline {
 namespace {

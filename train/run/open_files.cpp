@@ -4,15 +4,14 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
+#include <tapeline/check.h>
+#include <tapeline/files.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <chrono>
 #include <csignal>
 #include <tuple>
-
-#include "framework/base/check.h"
-#include "framework/base/files.h"
 
 namespace tapeline {
 namespace {

@@ -1,10 +1,10 @@
 #include <dlfcn.h>
+#include <tapeline/check.h>
 #include <tapeline/plugin.h>
 
 #include <mutex>
 #include <set>
 
-#include "framework/base/check.h"
 #include "train/run/file_digest.h"
 
 namespace tapeline {

@@ -1,10 +1,11 @@
 #include "train/run/record.h"
 
+#include <tapeline/json.h>
+#include <tapeline/text.h>
+
 #include <cmath>
 
-#include "framework/base/text.h"
 #include "train/config/folds.h"
-#include "train/run/json.h"
 
 namespace tapeline {
 namespace {

@@ -1,8 +1,7 @@
 #include "train/run/study_folder.h"
 
 #include <fmt/core.h>
-
-#include "framework/base/files.h"
+#include <tapeline/files.h>
 
 namespace tapeline {
 

@@ -53,6 +53,9 @@ class Shape {
 /// As "[2, 3]".
 std::string to_string(const Shape& shape);
 
+constexpr int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr int64_t round_up(int64_t value, int64_t multiple) { return divide_up(value, multiple) * multiple; }
+
 }  // namespace tapeline
 
 #pragma GCC visibility pop

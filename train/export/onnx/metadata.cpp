@@ -1,9 +1,9 @@
 #include "train/export/onnx/metadata.h"
 
 #include <fmt/format.h>
+#include <tapeline/json.h>
 
 #include "train/export/onnx/normalization.h"
-#include "train/run/json.h"
 
 namespace tapeline::exporting {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "train/data/data_spec.h"
 #include "train/export/onnx/graph.h"
+#include "train/imaging/data/data_spec.h"
 
 namespace tapeline::exporting {
 

@@ -1,5 +1,6 @@
 // What `predict` does around a network, as a graph, and the module's entry point.
-#include "framework/base/text.h"
+#include <tapeline/text.h>
+
 #include "train/export/onnx/metadata.h"
 #include "train/export/onnx/network.h"
 #include "train/export/onnx/normalization.h"

@@ -3,8 +3,6 @@
 #include <tapeline/autograd.h>
 #include <tapeline/ops.h>
 
-#include "framework/base/layout.h"
-
 namespace tapeline::exporting {
 namespace {
 

@@ -1,9 +1,9 @@
 // The one file that includes ONNX's and protobuf's headers, which are slow to compile.
 #include <onnx/checker.h>
 #include <onnx/onnx_pb.h>
+#include <tapeline/check.h>
 #include <tapeline/execution.h>
 
-#include "framework/base/check.h"
 #include "train/export/onnx/graph.h"
 #include "train/export/onnx_module.h"
 

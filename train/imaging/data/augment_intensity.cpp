@@ -1,0 +1,85 @@
+#include <tapeline/math.h>
+
+#include <cmath>
+
+#include "train/imaging/data/augment.h"
+
+namespace tapeline {
+namespace {
+
+constexpr int kCurveSteps = 256;
+constexpr int kNormals = 4096;
+
+/// Mean 0 and deviation 1. Looking one up costs a tenth of drawing it.
+const std::array<float, kNormals>& normals() {
+  static const auto table = [] {
+    RandomStream random(0, "noise table");
+    std::array<double, kNormals / 2> drawn{};
+    double squares = 0;
+    for (double& value : drawn) {
+      value = random.normal();
+      squares += value * value;
+    }
+    std::array<float, kNormals> result{};
+    for (int i = 0; i < kNormals; ++i)
+      result[i] = static_cast<float>((i % 2 == 0 ? 1 : -1) * drawn[i / 2] / std::sqrt(2 * squares / kNormals));
+    return result;
+  }();
+  return table;
+}
+
+/// Calls `change(value)` for one channel's values outside the padding that have data.
+template <class Change>
+void for_channel(std::span<float> values, std::span<const uint8_t> inside, size_t channel, Change change) {
+  const size_t channels = values.size() / inside.size();
+  for (size_t i = 0; i < inside.size(); ++i) {
+    if (inside[i] != 0 && !std::isnan(values[i * channels + channel])) change(values[i * channels + channel]);
+  }
+}
+
+}  // namespace
+
+double random_factor(double amount, RandomStream& random) { return math::pow(1 + amount, random.uniform(-1, 1)); }
+
+bool changes_intensity(const AugmentConfig& augment) {
+  return augment.brightness > 0 || augment.contrast > 0 || augment.gamma > 0 || augment.noise > 0;
+}
+
+void change_intensity(const Example& example, const AugmentConfig& augment, bool targets_too, RandomStream& random,
+                      const Patch& patch) {
+  const double gamma = random_factor(augment.gamma, random), contrast = random_factor(augment.contrast, random);
+  const double brightness = random.uniform(-augment.brightness, augment.brightness),
+               noise = random.uniform(0, augment.noise);
+  // What the power adds to a value in [0, 1], as a polygon.
+  std::array<float, kCurveSteps + 2> lift{};
+  for (int i = 1; augment.gamma > 0 && i < kCurveSteps; ++i) {
+    const double level = static_cast<double>(i) / kCurveSteps;
+    lift[i] = static_cast<float>(math::pow(level, gamma) - level);
+  }
+  for (size_t c = 0; c < example.statistics.size(); ++c) {
+    const ChannelStatistics& channel = example.statistics[c];
+    const auto low = static_cast<float>(channel.low), range = static_cast<float>(channel.high - channel.low);
+    const auto gain = static_cast<float>(contrast),
+               shift = static_cast<float>(channel.mean * (1 - contrast) + brightness * channel.deviation);
+    const float steps_per_unit = range > 1e-30F ? kCurveSteps / range : 0;
+    const auto change = [&](float& value) {
+      const float place = std::clamp<float>((value - low) * steps_per_unit, 0, kCurveSteps);
+      const int step = static_cast<int>(place);
+      value =
+          (value + range * (lift[step] + (place - static_cast<float>(step)) * (lift[step + 1] - lift[step]))) * gain +
+          shift;
+    };
+    for_channel(patch.image, patch.inside, c, change);
+    if (targets_too) for_channel(patch.targets, patch.inside, c, change);
+    if (augment.noise == 0) continue;
+    const auto deviation = static_cast<float>(noise * channel.deviation);
+    const auto& table = normals();
+    uint64_t bits = 0, used = 0;
+    for_channel(patch.image, patch.inside, c, [&](float& value) {
+      bits = used++ % 5 == 0 ? random.bits64() : bits / kNormals;
+      value += deviation * table[bits % kNormals];
+    });
+  }
+}
+
+}  // namespace tapeline

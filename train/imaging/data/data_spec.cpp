@@ -1,0 +1,117 @@
+#include "train/imaging/data/data_spec.h"
+
+#include "train/imaging/data/task_targets.h"
+#include "train/imaging/images/formats.h"
+
+namespace tapeline {
+namespace {
+
+std::vector<int> flips_of(const AugmentConfig& augment, int dims) {
+  const int width = 1 << (dims - 1), height = width / 2;
+  const auto is_used = [&](int flip) {
+    // A half turn mirrors height and width at once.
+    const int rest = augment.rotate90 && (flip & height) != 0 ? flip ^ height ^ width : flip;
+    return augment.flip || rest == 0 || (augment.flip_width && rest == width);
+  };
+  std::vector<int> flips;
+  for (int flip = 0; flip < 1 << dims; ++flip) {
+    if (is_used(flip)) flips.push_back(flip);
+  }
+  return flips;
+}
+
+std::vector<bool> missing_pixels(const Image& image) {
+  std::vector<bool> missing;
+  for (int64_t pixel = 0, pixels = image.nodata ? image.pixels() : 0; pixel < pixels; ++pixel) {
+    if (!has_no_data_at(image, pixel)) continue;
+    missing.resize(pixels);
+    missing[pixel] = true;
+  }
+  return missing;
+}
+
+Scaling target_scaling(const DataSpec& spec, Scaling of_image) {
+  if (!spec.target.like_image) return spec.target.scaling;
+  // A flat image has no scale to lend, and its target would be blown up.
+  for (size_t i = 0; i < of_image.scale.size(); ++i) {
+    const size_t c = i % spec.in_channels;
+    if (is_per_image(spec.steps.normalizer.channels[c].method))
+      of_image.scale[i] = std::max(of_image.scale[i], 1e-3 * spec.target.scaling.scale[c]);
+  }
+  return of_image;
+}
+
+}  // namespace
+
+bool is_grey(const Image& image) {
+  if (image.channels != 3) return image.channels == 1;
+  const auto same = [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+  for (size_t i = 0; i < image.values.size(); i += 3) {
+    if (!same(image.values[i], image.values[i + 1]) || !same(image.values[i], image.values[i + 2])) return false;
+  }
+  return true;
+}
+
+void fit_channels(Image& image, int64_t channels) {
+  if (image.channels == channels) return;
+  if (!is_grey(image) || (channels != 1 && channels != 3))
+    fail<InputError>("has {} channels, but the model needs {}", image.channels, channels);
+  std::vector<float> values(image.pixels() * channels);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = image.values[i / channels * image.channels];
+  image.values = std::move(values);
+  image.channels = channels;
+}
+
+void round_as_stored(std::span<float> values, SampleType type) {
+  if (type >= SampleType::Float32) return;
+  const images::Encoding encoding = images::Encoding::of(std::max(type, SampleType::UInt8));
+  std::array<float, 1024> numbers{}, stored{};
+  for (size_t first = 0; first < values.size(); first += numbers.size()) {
+    const std::span<float> part = values.subspan(first, std::min(numbers.size(), values.size() - first));
+    std::ranges::transform(part, numbers.begin(), [](float value) { return std::isnan(value) ? 0 : value; });
+    images::store_samples(type, numbers.data(), 1, stored.data(), 1, std::ssize(part));
+    images::load_samples(encoding, stored.data(), 0, 1, numbers.data(), 1, std::ssize(part));
+    for (size_t i = 0; i < part.size(); ++i) part[i] = std::isnan(part[i]) ? part[i] : numbers[i];
+  }
+}
+
+void Example::move_targets_to_model() {
+  route.to_model(labels);
+  if (targets.empty()) return;
+  route.to_model(targets);
+  target_scaling.apply(targets, target_channels);
+}
+
+DataSpec DataSpec::for_config(const Config& config, int format) {
+  const DataConfig& data = config.data;
+  DataSpec spec{.task = data.task,
+                .dims = static_cast<int>(config.model.dims),
+                .in_channels = config.model.in_channels.value_or(0),
+                .steps = {.frame = {.planar = config.model.dims == 2}, .slices = data.slices},
+                .classes = ClassMap::of(data),
+                .nodata = data.nodata,
+                .file_nodata = data.file_nodata,
+                .flips = flips_of(data.augment, static_cast<int>(config.model.dims)),
+                .format = format};
+  if (format == 1) spec.steps.normalizer.smallest_scale = Normalizer::kSmallestScaleInFormat1;
+  return spec;
+}
+
+Example DataSpec::make_example(RawCase raw, const CaseFiles& files, const TaskTargets& targets,
+                               std::vector<std::string>* warnings) const {
+  Example example{.image = std::move(raw.image), .target_channels = target.channels};
+  if (!files.targets.empty()) naming(files.targets[0], [&] { targets.encode(std::move(raw.target), *this, example); });
+  naming(files.images[0], [&] {
+    fit_channels(example.image, in_channels);
+    if (warnings != nullptr) {
+      for (const std::string& line : steps.differences(example.image))
+        warnings->push_back(files.images[0].string() + ": " + line);
+    }
+    example.missing = missing_pixels(example.image);
+    example.route = steps.apply(example.image);
+  });
+  example.target_scaling = target_scaling(*this, example.route.scaling);
+  return example;
+}
+
+}  // namespace tapeline

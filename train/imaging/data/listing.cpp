@@ -1,0 +1,197 @@
+#include "train/imaging/data/listing.h"
+
+#include <tapeline/check.h>
+#include <tapeline/text.h>
+
+#include <set>
+
+#include "train/imaging/images/reading.h"
+
+namespace tapeline {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kMostNamed = 3;
+constexpr const char* kFormats = "PNG, JPEG, BMP, GIF, TIFF, NIfTI, NRRD or MetaImage";
+
+bool is_other_image_format(const fs::path& file) {
+  constexpr std::string_view kExtensions =
+      " .avif .cr2 .czi .dcm .dicom .dm3 .dm4 .dng .ecw .exr .fits .h5 .hdf5 .hdr .heic .heif .ima .img .ims .j2k .jfif"
+      " .jp2 .jpe .jxl .lif .lsm .mat .mgh .mgz .mnc .mrc .nc .nd2 .ndpi .nef .npy .npz .oib .oir .pbm .pgm .pnm .ppm"
+      " .psd .stk .svs .tga .vsi .webp ";
+  std::string name = lower_case(file.filename().string());
+  if (name.ends_with(".gz")) name.resize(name.size() - 3);
+  return kExtensions.find(" " + fs::path(name).extension().string() + " ") != std::string_view::npos;
+}
+
+bool has_wildcard(const std::string& name) {
+  return name.find('*') != std::string::npos || name.find(kIdMark) != std::string::npos;
+}
+
+bool match_from(std::string_view pattern, std::string_view path, PatternMatch& match) {
+  const bool is_id = pattern.starts_with(kIdMark), is_star = pattern.starts_with('*');
+  const size_t room = std::min(path.find('/'), path.size()), kept = match.variant.size();
+  if (!is_id && !is_star) {
+    const size_t plain = std::min({pattern.find('*'), pattern.find(kIdMark), pattern.size()});
+    if (plain == 0 || !path.starts_with(pattern.substr(0, plain))) return pattern.empty() && path.empty();
+    match.variant += pattern.substr(0, plain);
+    return match_from(pattern.substr(plain), path.substr(plain), match);
+  }
+  const std::string known = match.id;
+  for (size_t i = 0; i < room + (is_star ? 1 : 0); ++i) {
+    const std::string_view text = path.substr(0, is_id ? room - i : i);
+    if (is_id && !known.empty() && text != known) continue;
+    match.id = is_id ? text : known;
+    match.variant.replace(kept, std::string::npos, is_id ? kIdMark : text);
+    if (match_from(pattern.substr(is_id ? kIdMark.size() : 1), path.substr(text.size()), match)) return true;
+  }
+  return false;
+}
+
+/// What a folder holds that is not hidden.
+struct Contents {
+  explicit Contents(const fs::path& folder) {
+    std::error_code unknown;
+    for (fs::directory_iterator entry(folder.empty() ? "." : folder, error);
+         !error && entry != fs::directory_iterator(); entry.increment(error)) {
+      const fs::path name = entry->path().filename();
+      if (name.native()[0] != '.') (entry->is_directory(unknown) ? folders : files).push_back(folder / name);
+    }
+    std::ranges::sort(folders);
+  }
+
+  std::error_code error;
+  std::vector<fs::path> files, folders;
+};
+
+Contents readable_contents(const fs::path& folder) {
+  Contents contents(folder);
+  if (contents.error) fail<InputError>("{}: cannot be read as a folder: {}", folder.string(), contents.error.message());
+  return contents;
+}
+
+fs::path below_base(const Listing& listing, const fs::path& file) {
+  return listing.base.empty() ? file : file.lexically_relative(listing.base);
+}
+
+/// `seen` stops a link that leads back up.
+void add_folder(Listing& listing, const fs::path& folder, std::set<fs::path>& seen) {
+  const Contents contents = readable_contents(folder);
+  if (!seen.insert(fs::canonical(folder)).second) return;
+  for (const fs::path& file : contents.files) {
+    if (is_image_name(file)) listing.files.push_back({without_extension(below_base(listing, file)), file});
+    if (is_other_image_format(file)) listing.unreadable.push_back(file);
+  }
+  const bool deeper = folder != listing.base || listing.files.empty();
+  for (const fs::path& subfolder : contents.folders) {
+    if (deeper) {
+      add_folder(listing, subfolder, seen);
+    } else {
+      std::ranges::copy_if(Contents(subfolder).files, std::back_inserter(listing.passed_over), is_image_name);
+    }
+  }
+}
+
+/// `part` is the name in the pattern that the folder's entries must match.
+void add_matches(Listing& listing, const fs::path& folder, const fs::path::iterator& part,
+                 const fs::path::iterator& end) {
+  const Contents contents = readable_contents(folder);
+  if (std::next(part) != end) {
+    for (const fs::path& subfolder : contents.folders) {
+      if (match_pattern(part->string(), subfolder.filename().string()))
+        add_matches(listing, subfolder, std::next(part), end);
+    }
+    return;
+  }
+  for (const fs::path& file : contents.files) {
+    const fs::path below = below_base(listing, file);
+    const std::optional<PatternMatch> match =
+        match_pattern(listing.pattern, listing.pattern.ends_with(kIdMark) ? without_extension(below) : below.string());
+    if (!is_image_name(file)) {
+      if (is_other_image_format(file)) listing.unreadable.push_back(file);
+    } else if (match) {
+      listing.files.push_back({listing.has_ids() ? match->id : without_extension(below), file, match->variant});
+    } else {
+      listing.passed_over.push_back(file);
+    }
+  }
+}
+
+void fill(Listing& listing) {
+  std::error_code unknown;
+  if (fs::is_regular_file(listing.source, unknown)) {
+    listing.base = listing.source.parent_path();
+    listing.files = {{image_stem(listing.source), listing.source}};
+    return;
+  }
+  if (!has_wildcard(listing.source) && !fs::exists(listing.source, unknown))
+    fail<InputError>("{}: does not exist", listing.source.string());
+  // A folder's own name may hold a star.
+  fs::path pattern;
+  for (const fs::path& part : listing.source) {
+    const bool plain =
+        pattern.empty() && (!has_wildcard(part.string()) || fs::is_directory(listing.base / part, unknown));
+    if (!part.empty()) (plain ? listing.base : pattern) /= part;
+  }
+  listing.pattern = pattern.string();
+  std::set<fs::path> seen;
+  pattern.empty() ? add_folder(listing, listing.base, seen)
+                  : add_matches(listing, listing.base, pattern.begin(), pattern.end());
+  if (!listing.files.empty()) return;
+  std::vector<fs::path> others = listing.passed_over.empty() ? listing.unreadable : listing.passed_over;
+  std::ranges::sort(others);
+  fail<InputError>("{}: {} no images ({}){}", listing.source.string(), pattern.empty() ? "holds" : "matches", kFormats,
+                   others.empty() ? "" : "; there are " + count_and_name(others, "other file"));
+}
+
+}  // namespace
+
+std::optional<PatternMatch> match_pattern(std::string_view pattern, std::string_view path) {
+  PatternMatch match;
+  return match_from(pattern, path, match) ? std::optional(match) : std::nullopt;
+}
+
+std::string without_extension(const fs::path& path) {
+  return (is_image_name(path) ? path.parent_path() / image_stem(path) : path).generic_string();
+}
+
+Listing::Listing(const fs::path& source, Findings& findings) : source(source) {
+  try {
+    fill(*this);
+  } catch (const InputError& error) {
+    if (std::ranges::count(findings.problems, error.what()) == 0) findings.problems.emplace_back(error.what());
+    files.clear();
+  }
+  std::ranges::sort(files, [](const ListedFile& a, const ListedFile& b) {
+    return std::tie(a.key, a.path.native()) < std::tie(b.key, b.path.native());
+  });
+}
+
+std::string count_and_name(const std::vector<fs::path>& files, std::string_view noun) {
+  return fmt::format("{} {}{}: {}", files.size(), noun, files.size() == 1 ? "" : "s",
+                     join({files.begin(), files.end()}, ", ", kMostNamed));
+}
+
+void report_skipped(const std::vector<Listing>& listings, const std::vector<CaseFiles>& cases, Findings& findings) {
+  std::set<fs::path> unreadable, passed_over;
+  for (const Listing& listing : listings) {
+    unreadable.insert(listing.unreadable.begin(), listing.unreadable.end());
+    passed_over.insert(listing.passed_over.begin(), listing.passed_over.end());
+  }
+  for (const CaseFiles& files : cases) {
+    for (const fs::path& file : files.images) passed_over.erase(file);
+    for (const fs::path& file : files.targets) passed_over.erase(file);
+    passed_over.erase(files.scored);
+  }
+  if (!unreadable.empty()) {
+    findings.warnings.push_back(fmt::format("only {} files are read, which skips {}", kFormats,
+                                            count_and_name({unreadable.begin(), unreadable.end()}, "file")));
+  }
+  if (!passed_over.empty()) {
+    findings.notes.push_back("what lies in a subfolder or matches no pattern is not used, which skips " +
+                             count_and_name({passed_over.begin(), passed_over.end()}, "image"));
+  }
+}
+
+}  // namespace tapeline

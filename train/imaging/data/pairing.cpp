@@ -1,0 +1,242 @@
+#include "train/imaging/data/pairing.h"
+
+#include <tapeline/check.h>
+#include <tapeline/text.h>
+
+#include <set>
+
+#include "train/imaging/data/matching.h"
+#include "train/imaging/data/source.h"
+
+namespace tapeline {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kMaxListed = 200;
+
+/// Version 0.1.0 read no GIF, NRRD or MetaImage, so folders that it took may hold previews or copies in those formats.
+void skip_strays(Listing& images, Listing& targets, Findings& findings) {
+  if (!images.pattern.empty() || !targets.pattern.empty()) return;
+  std::array without = {images, targets};
+  std::vector<fs::path> strays;
+  for (Listing& listing : without) {
+    std::erase_if(listing.files, [&](const ListedFile& file) {
+      const std::string extension = lower_case(file.path.extension().string()) + " ";
+      const bool stray = std::string_view(".gif .nrrd .nhdr .mha .mhd ").find(extension) != std::string_view::npos;
+      if (stray) strays.push_back(file.path);
+      return stray;
+    });
+    if (listing.files.empty()) return;
+  }
+  const auto all_pair = [](const Listing& first, const Listing& second, bool may_be_channels) {
+    const Pairing pairing = best_pairing(groupings(first, may_be_channels), groupings(second, false));
+    return pairing.orphans() == 0 && groupings(first, false)[0].files.size() == first.files.size() &&
+           pairing.second.files.size() == second.files.size();
+  };
+  if (strays.empty() || all_pair(images, targets, true) || !all_pair(without[0], without[1], false)) return;
+  std::tie(images, targets) = std::pair(without[0], without[1]);
+  findings.warnings.push_back("GIF, NRRD and MetaImage files do not pair here, which skips " +
+                              count_and_name(strays, "file"));
+}
+
+void drop_duplicates(Listing& listing, Findings& findings) {
+  if (listing.has_ids()) return;
+  std::vector<ListedFile> kept;
+  for (const ListedFile& file : listing.files) {
+    if (kept.empty() || kept.back().key != file.key) {
+      kept.push_back(file);
+    } else {
+      findings.problems.push_back(
+          fmt::format("{}: has the same stem as {}", file.path.string(), kept.back().path.filename().string()));
+    }
+  }
+  listing.files = std::move(kept);
+}
+
+std::vector<std::string> variants_of(const std::vector<ListedFile>& files) {
+  std::vector<std::string> variants;
+  for (const ListedFile& file : files) variants.push_back(without_extension(file.variant));
+  return variants;
+}
+
+/// The pattern of each channel that a listing gives. Where a case has several files, all cases must have the same.
+std::vector<fs::path> channel_patterns(const Listing& listing, const Grouping& grouping, const Affix& affix,
+                                       Findings& findings) {
+  const std::vector<ListedFile>& fullest =
+      std::ranges::max_element(grouping.files, {}, [](const auto& entry) { return entry.second.size(); })->second;
+  if (fullest.size() == 1) return {listing.base / (listing.has_ids() ? listing.pattern : affix.around(kIdMark))};
+  const std::vector<std::string> wanted = variants_of(fullest);
+  for (const auto& [name, files] : grouping.files) {
+    if (variants_of(files) == wanted) continue;
+    findings.problems.push_back(fmt::format("{}: its case has the files {}, but another has the channels {}",
+                                            files[0].path.string(), join(variants_of(files), ", ", 8),
+                                            join(wanted, ", ", 8)));
+  }
+  findings.notes.push_back(
+      fmt::format("each case's channels in {} are {}", listing.base.string(), join(wanted, ", ", 8)));
+  std::vector<fs::path> patterns;
+  for (const ListedFile& file : fullest) patterns.push_back(listing.base / file.variant);
+  return patterns;
+}
+
+/// Without the folders that all start with, and without extensions if the rest tells them apart.
+std::vector<std::string> portable(const std::vector<fs::path>& patterns) {
+  std::string shared = patterns[0].string().substr(0, patterns[0].string().find(kIdMark));
+  for (const fs::path& pattern : patterns)
+    shared.erase(std::ranges::mismatch(shared, pattern.native()).in1, shared.end());
+  std::vector<std::string> whole, stems;
+  for (const fs::path& pattern : patterns) {
+    whole.push_back(pattern.string().substr(shared.rfind('/') + 1));
+    stems.push_back(without_extension(whole.back()));
+  }
+  return std::set(stems.begin(), stems.end()).size() == stems.size() ? stems : whole;
+}
+
+void append(std::vector<fs::path>& paths, const std::vector<ListedFile>& files) {
+  for (const ListedFile& file : files) paths.push_back(file.path);
+}
+
+class CaseFinder {
+ public:
+  explicit CaseFinder(Findings& findings) : findings_(findings) {}
+
+  void pair(const Listing& images, const Listing& targets, bool masks) {
+    const Pairing pairing = best_pairing(groupings(images, true), groupings(targets, false));
+    const auto& [image_affix, target_affix, paired] = pairing.affixes;
+    if (image_affix != target_affix) {
+      findings_.notes.push_back(fmt::format("images named {} are paired with targets named {} in {}",
+                                            image_affix.around("*"), target_affix.around("*"),
+                                            targets.source.string()));
+    }
+    channels = channel_patterns(images, pairing.first, image_affix, findings_);
+    for (const auto& [name, files] : pairing.first.files)
+      append(cases_[std::string(image_affix.strip(name))].images, files);
+    for (const auto& [name, files] : pairing.second.files) {
+      append(cases_[std::string(target_affix.strip(name))].targets, files);
+      if (files.size() > 1 && !masks)
+        findings_.problems.push_back(
+            fmt::format("{}: is one of {} targets of one case", files[0].path.string(), files.size()));
+    }
+    if (pairing.second.files.size() < targets.files.size() && masks)
+      findings_.notes.push_back(
+          fmt::format("a case's targets in {} are merged, as one object each", targets.source.string()));
+    drop_orphans(images, targets, paired);
+  }
+
+  /// Gives each case a further image, or its `scored` mask.
+  void add(const Listing& listing, bool is_scored) {
+    if (cases_.empty()) return;
+    Grouping known{.whole = listing.has_ids() && names_are_ids};
+    for (const auto& entry : cases_) known.files[entry.first];
+    const Pairing pairing = best_pairing({known}, groupings(listing, false));
+    std::map<std::string_view, const std::vector<ListedFile>*> found;
+    for (const auto& [name, files] : pairing.second.files) found[pairing.affixes.second.strip(name)] = &files;
+    if (!is_scored)
+      std::ranges::copy(channel_patterns(listing, pairing.second, pairing.affixes.second, findings_),
+                        std::back_inserter(channels));
+    for (auto& [name, files] : cases_) {
+      const auto own = found.find(pairing.affixes.first.strip(name));
+      if (own == found.end() || (is_scored && own->second->size() > 1)) {
+        findings_.problems.push_back(
+            fmt::format("{}: has {} {} in {}", files.images[0].string(), own == found.end() ? "no" : "more than one",
+                        is_scored ? "scored mask" : "further channel", listing.source.string()));
+      } else if (is_scored) {
+        files.scored = own->second->front().path;
+      } else {
+        append(files.images, *own->second);
+      }
+    }
+    std::erase_if(cases_, [&](const auto& entry) { return entry.second.images.size() != channels.size(); });
+  }
+
+  std::vector<CaseFiles> cases() const {
+    std::vector<CaseFiles> all;
+    for (const auto& [name, files] : cases_) {
+      if (files.images.size() == channels.size()) all.push_back({name, files.images, files.targets, files.scored});
+    }
+    return all;
+  }
+
+  std::vector<fs::path> channels;
+  bool names_are_ids = false;
+
+ private:
+  /// Published sets often have targets for only some images. A pattern for the targets says that those are wanted.
+  void drop_orphans(const Listing& images, const Listing& targets, size_t paired) {
+    names_are_ids = images.has_ids() || targets.has_ids();
+    std::vector<fs::path> unlabelled;
+    for (const auto& [name, files] : cases_) {
+      if (files.images.empty())
+        findings_.problems.push_back(
+            fmt::format("{}: has no image in {}", files.targets[0].string(), images.source.string()));
+      if (files.targets.empty()) unlabelled.push_back(files.images[0]);
+    }
+    std::erase_if(cases_,
+                  [](const auto& entry) { return entry.second.images.empty() || entry.second.targets.empty(); });
+    if (unlabelled.empty()) return;
+    if (targets.has_ids() && paired > 0) {
+      findings_.warnings.push_back(fmt::format("only images with a target in {} are used, which skips {}",
+                                               targets.source.string(), count_and_name(unlabelled, "image")));
+      return;
+    }
+    for (const fs::path& file : unlabelled) {
+      const bool advise = file == unlabelled[0] && !targets.has_ids();
+      findings_.problems.push_back(fmt::format("{}: has no target in {}{}", file.string(), targets.source.string(),
+                                               !advise ? ""
+                                               : paired > 0
+                                                   ? "; to skip such images, give the targets as a pattern with {id}"
+                                                   : "; to pair other names, give both as patterns with {id}"));
+    }
+  }
+
+  Findings& findings_;
+  std::map<std::string, CaseFiles> cases_;
+};
+
+}  // namespace
+
+void Findings::fail_on_problems() const {
+  if (problems.size() == 1) throw InputError(problems[0]);
+  if (!problems.empty())
+    fail<InputError>("the data has {} problems:\n  {}", problems.size(), join(problems, "\n  ", kMaxListed));
+}
+
+std::vector<CaseFiles> find_cases(const Folders& folders, Findings& findings, bool masks,
+                                  std::vector<std::string>* channel_files) {
+  if (!folders.source.type.empty()) return cases_of(folders.source, findings);
+  std::vector<Listing> listings = {{folders.images, findings}};
+  for (const fs::path& source : folders.more_images) listings.emplace_back(source, findings);
+  const size_t image_lists = listings.size();
+  listings.emplace_back(folders.targets, findings);
+  if (!folders.scored.empty()) listings.emplace_back(folders.scored, findings);
+  if (std::ranges::any_of(listings, [](const Listing& listing) { return listing.files.empty(); })) return {};
+  try {
+    separate_kinds({listings.data(), image_lists}, listings[image_lists],
+                   folders.scored.empty() ? nullptr : &listings.back(), masks);
+  } catch (const InputError& error) {
+    findings.problems.emplace_back(error.what());
+    return {};
+  }
+  skip_strays(listings[0], listings[image_lists], findings);
+  for (Listing& listing : listings) {
+    drop_duplicates(listing, findings);
+    // Files that are named one by one belong together.
+    if (listing.files[0].path == listing.source && listings[0].files[0].path == folders.images)
+      listing.files[0].key = listings[0].files[0].key;
+  }
+
+  CaseFinder finder(findings);
+  finder.pair(listings[0], listings[image_lists], masks);
+  for (size_t i = 1; i < listings.size(); ++i) {
+    if (i != image_lists) finder.add(listings[i], i > image_lists);
+  }
+  const std::vector<CaseFiles> cases = finder.cases();
+  if (!listings[0].has_ids() && listings[0].pattern.empty() && listings[0].files[0].key.find('/') != std::string::npos)
+    findings.notes.push_back(fmt::format("the images are in subfolders of {}", folders.images.string()));
+  report_skipped(listings, cases, findings);
+  if (channel_files != nullptr && finder.channels.size() > 1) *channel_files = portable(finder.channels);
+  return cases;
+}
+
+}  // namespace tapeline

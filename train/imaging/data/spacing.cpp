@@ -1,0 +1,93 @@
+#include "train/imaging/data/spacing.h"
+
+#include <fmt/format.h>
+#include <tapeline/check.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace tapeline {
+namespace {
+
+/// Scans of one protocol differ by less, and a model hardly notices it.
+constexpr double kLikeRatio = 1.2;
+/// Resampling cannot make up for more, which is often a wrong unit.
+constexpr double kResampledRatio = 4;
+constexpr double kMostPixels = 1U << 31;
+
+bool exceeds(const Spacing::Lengths& lengths, const Spacing::Lengths& limits, double ratio) {
+  for (size_t i = 0; i < std::min(lengths.size(), limits.size()); ++i) {
+    if (lengths[i] > ratio * limits[i]) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+Spacing Spacing::fit(std::span<const Pose* const> training, const Frame& frame, const std::optional<Lengths>& wanted) {
+  Spacing spacing;
+  std::map<std::string, int64_t> files_in;
+  for (const Pose* pose : training) {
+    if (!pose->grid.unit.empty()) ++files_in[pose->grid.unit];
+  }
+  if (!files_in.empty())
+    spacing.unit = std::ranges::max_element(files_in, {}, [](const auto& entry) { return entry.second; })->first;
+
+  std::vector<Lengths> each;
+  for (const Pose* pose : training) {
+    if (Lengths own = spacing.of(*pose, frame); !own.empty()) each.push_back(std::move(own));
+  }
+  for (size_t axis = 0; !each.empty() && axis < each[0].size(); ++axis) {
+    std::ranges::sort(each, {}, [axis](const Lengths& lengths) { return lengths[axis]; });
+    spacing.smallest.push_back(each.front()[axis]);
+    spacing.median.push_back(each[(each.size() - 1) / 2][axis]);
+    spacing.largest.push_back(each.back()[axis]);
+  }
+  if (wanted) spacing.target = wanted->empty() ? spacing.median : *wanted;
+  return spacing;
+}
+
+Spacing::Lengths Spacing::of(const Pose& pose, const Frame& frame) const {
+  const Grid grid = pose.grid.in_unit(unit);
+  if (!grid.has_spacing() || (!unit.empty() && !grid.unit.empty() && grid.unit != unit)) return {};
+  const Grid::Vector all = frame.turn_for(pose).reorder(grid.spacing());
+  Lengths lengths(all.begin() + (frame.planar ? 1 : 0), all.end());
+  // NIfTI holds float32, and the same scan must give the same grid in every format.
+  for (double& length : lengths) length = static_cast<float>(length);
+  return lengths;
+}
+
+Extents Spacing::size_for(const Pose& pose, const Frame& frame) const {
+  Extents size = frame.turn_for(pose).reorder(pose.size);
+  const Lengths own = of(pose, frame);
+  if (target.empty() || own.empty()) return size;
+  double pixels = frame.planar ? static_cast<double>(size[0]) : 1;
+  for (size_t i = 0; i < own.size(); ++i) {
+    int64_t& extent = size[3 - own.size() + i];
+    const bool is_time = i == 0 && !frame.planar && !pose.is_volume;
+    const double factor = is_time ? 1 : own[i] / target[i];
+    const double wanted = std::max(1.0, std::floor(static_cast<double>(extent) * factor + 0.5));
+    pixels *= wanted;
+    if (!(pixels <= kMostPixels)) {
+      fail<InputError>(
+          "has a spacing of {}, and would have more than 2^31 pixels at the data.spacing of {}; check "
+          "the units of both",
+          describe(own), describe(target));
+    }
+    extent = static_cast<int64_t>(wanted);
+  }
+  return size;
+}
+
+bool Spacing::is_unlike(const Lengths& lengths) const {
+  const double ratio = target.empty() ? kLikeRatio : kResampledRatio;
+  return exceeds(lengths, largest, ratio) || exceeds(smallest, lengths, ratio);
+}
+
+bool Spacing::is_mixed() const { return exceeds(largest, smallest, kLikeRatio); }
+
+std::string Spacing::describe(const Lengths& lengths) const {
+  return fmt::format("{:.4g}{}{}", fmt::join(lengths, " x "), unit.empty() ? "" : " ", unit);
+}
+
+}  // namespace tapeline

@@ -1,0 +1,216 @@
+// Eigen's vector code fuses multiply-adds on some processors only.
+#define EIGEN_DONT_VECTORIZE
+#include <nifti2_io.h>
+#include <tapeline/check.h>
+#include <tapeline/text.h>
+
+#include <Eigen/Core>
+#include <Eigen/Geometry>
+#include <Eigen/LU>
+
+#include "train/imaging/images/formats.h"
+
+namespace tapeline {
+namespace {
+
+/// How far a corner of two grids may lie apart, in voxels.
+constexpr double kPlaceTolerance = 0.1;
+/// How much two spacings may differ. TIFF's resolutions are rounded fractions.
+constexpr double kSpacingTolerance = 0.01;
+
+struct Unit {
+  std::string_view name;
+  double metres;
+  std::string_view spellings;  ///< In lower case, between bars.
+};
+constexpr std::array<Unit, 9> kUnits = {
+    {{"pm", 1e-12, "|pm|"},
+     {"angstrom", 1e-10, "|angstrom|Å|Å|å|\\u00c5|"},
+     {"nm", 1e-9, "|nm|nanometer|nanometers|nanometre|"},
+     {"um", 1e-6, "|um|µm|μm|\xb5m|\\u00b5m|micron|microns|micrometer|micrometers|micrometre|"},
+     {"mm", 1e-3, "|mm|millimeter|millimeters|millimetre|"},
+     {"cm", 1e-2, "|cm|centimeter|centimeters|centimetre|"},
+     {"m", 1, "|m|meter|meters|metre|"},
+     {"km", 1e3, "|km|"},
+     {"ft", 0.3048, "|ft|"}}};
+
+Eigen::Map<Eigen::Vector3d> vector(Grid::Vector& values) { return Eigen::Map<Eigen::Vector3d>(values.data()); }
+Eigen::Vector3d origin_of(const Grid& grid) { return Eigen::Vector3d(grid.origin.data()); }
+
+/// A column for each of D, H and W.
+Eigen::Matrix3d steps_of(const Grid& grid) {
+  Eigen::Matrix3d steps;
+  for (int axis = 0; axis < 3; ++axis) steps.col(axis) = Eigen::Vector3d(grid.steps[axis].data());
+  return steps;
+}
+
+/// Along the grid's D, H and W.
+Eigen::Vector3d extents_of(const Image& image) {
+  const int rank = image.size.size();
+  const int64_t depth = rank == 3 ? image.size[0] / image.source.geometry->time_points : 1;
+  return Eigen::Matrix<int64_t, 3, 1>(depth, image.size[rank - 2], image.size[rank - 1]).cast<double>();
+}
+
+/// The most that two grids' corners lie apart, in the first's shortest steps.
+double distance(const Grid& first, const Grid& second, const Eigen::Vector3d& extents) {
+  const Eigen::Matrix3d difference = steps_of(first) - steps_of(second);
+  double farthest = 0, voxel = INFINITY;
+  for (int corner = 0; corner < 8; ++corner) {
+    const Eigen::Vector3d index =
+        (extents.array() - 1) * Eigen::Array3i(corner / 4, corner / 2 % 2, corner % 2).cast<double>();
+    farthest = std::max(farthest, (origin_of(first) - origin_of(second) + difference * index).norm());
+  }
+  for (int axis = extents[0] > 1 ? 0 : 1; axis < 3; ++axis) voxel = std::min(voxel, first.spacing()[axis]);
+  return farthest / voxel;
+}
+
+bool same_spacing(const Grid& first, const Grid& second, int first_axis) {
+  for (int axis = first_axis; axis < 3; ++axis) {
+    if (std::abs(first.spacing()[axis] / second.spacing()[axis] - 1) > kSpacingTolerance) return false;
+  }
+  return true;
+}
+
+std::string spacing_text(const Grid& grid, int first_axis) {
+  std::vector<std::string> parts;
+  for (int axis = first_axis; axis < 3; ++axis) parts.push_back(fmt::format("{:.4g}", grid.spacing()[axis]));
+  return join(parts, " x ") + (grid.unit.empty() ? "" : " " + grid.unit);
+}
+
+}  // namespace
+
+std::string images::unit_name(std::string_view written) {
+  const std::string name = lower_case(trimmed(written));
+  for (const Unit& unit : kUnits) {
+    if (unit.spellings.find("|" + name + "|") != std::string_view::npos) return std::string(unit.name);
+  }
+  // It is printed and written to headers, so only a plain word passes.
+  const bool word = name.size() <= 16 && std::ranges::all_of(name, [](char c) { return c >= 'a' && c <= 'z'; });
+  return word && !name.starts_with("pixel") ? name : "";
+}
+
+Grid Grid::scaled(const Vector& spacing, std::string_view unit) {
+  Grid grid{.space = Space::Scaled, .unit = images::unit_name(unit)};
+  if (!std::ranges::all_of(spacing, [](double length) { return length > 1e-30 && length < 1e30; })) return {};
+  if (grid.unit.empty() && spacing == Vector{1, 1, 1}) return {};
+  for (int axis = 0; axis < 3; ++axis) vector(grid.steps[axis]) *= spacing[axis];
+  return grid;
+}
+
+Grid::Vector Grid::spacing() const {
+  Vector lengths{};
+  vector(lengths) = steps_of(*this).colwise().norm();
+  return lengths;
+}
+
+Grid Grid::in_unit(std::string_view other) const {
+  const auto *from = std::ranges::find(kUnits, unit, &Unit::name), *to = std::ranges::find(kUnits, other, &Unit::name);
+  if (from == kUnits.end() || to == kUnits.end()) return *this;
+  Grid grid = *this;
+  grid.unit = other;
+  for (Vector* part : {&grid.steps[0], &grid.steps[1], &grid.steps[2], &grid.origin})
+    vector(*part) *= from->metres / to->metres;
+  return grid;
+}
+
+Grid images::with_slice_step(Grid grid) {
+  if (grid.steps[0] == Grid::Vector{})
+    vector(grid.steps[0]) = vector(grid.steps[2]).cross(vector(grid.steps[1])).normalized();
+  return grid;
+}
+
+images::Orientation images::Orientation::of(const Grid& stored) {
+  const Eigen::Matrix3d steps = steps_of(stored);
+  const bool patient = stored.space == Grid::Space::Patient;
+  const bool sound =
+      std::isfinite(steps.squaredNorm()) && origin_of(stored).allFinite() && steps.colwise().norm().minCoeff() > 0;
+  // The codes run L2R, R2L, P2A, A2P, I2S, S2I from 1, and 0 is none.
+  std::array<int, 3> codes{};
+  if (sound && patient) {
+    nifti_dmat44 affine{};
+    for (int i = 0; i < 9; ++i) affine.m[i / 3][2 - i % 3] = steps(i / 3, i % 3);
+    nifti_dmat44_to_orientation(affine, &codes[2], &codes[1], &codes[0]);
+  }
+  if (!sound || (patient && std::ranges::count(codes, 0) > 0))
+    fail<InputError>("the affine in its header is degenerate, so its orientation is unknown");
+  Orientation orientation;
+  for (int i = 0; patient && i < 3; ++i) {
+    orientation.axis[i] = 2 - (codes[i] - 1) / 2;
+    orientation.reversed[i] = codes[i] % 2 == 0;
+  }
+  return orientation;
+}
+
+Grid grid_of(const Image& image) {
+  const ImageGeometry* geometry = image.source.geometry.get();
+  if (geometry == nullptr || !geometry->grid.has_spacing()) return {};
+  Grid grid = geometry->grid;
+  for (int i = 0; i < 3; ++i) {
+    auto step = vector(grid.steps[geometry->orientation.axis[i]] = geometry->grid.steps[i]);
+    if (!geometry->orientation.reversed[i]) continue;
+    vector(grid.origin) += step * static_cast<double>(geometry->stored[i] - 1);
+    step = -step;
+  }
+  auto* flat = grid.steps.begin() + geometry->flat_axis;
+  std::rotate(grid.steps.begin(), flat, flat + 1);
+  return grid;
+}
+
+std::string grid_mismatch(const Image& first, const Image& second) {
+  if (!first.source.geometry || !second.source.geometry) return "";
+  const Grid a = grid_of(first), b = grid_of(second);
+  const Eigen::Vector3d extents = extents_of(first);
+  // Tools that copy an affine often write a unit of their own, so equal numbers pass too.
+  const Grid converted = b.in_unit(a.unit);
+  if (a.has_place() && a.space == b.space) {
+    if (a.epsg != b.epsg && a.epsg != 0 && b.epsg != 0)
+      return fmt::format("their coordinate systems are EPSG:{} and EPSG:{}", a.epsg, b.epsg);
+    const double voxels = std::min(distance(a, converted, extents), distance(a, b, extents));
+    return voxels <= kPlaceTolerance
+               ? ""
+               : fmt::format("their origins, spacings or directions differ by up to {:.3g} voxels", voxels);
+  }
+  bool compare_depth = extents[0] > 1;
+  for (const ImageGeometry* geometry : {first.source.geometry.get(), second.source.geometry.get()}) {
+    if (geometry->grid.space == Grid::Space::Patient && geometry->orientation != images::Orientation())
+      return "one is not stored as RAS, and the other does not say how it is oriented";
+    compare_depth = compare_depth && geometry->knows_slice_spacing;
+  }
+  const int axis = compare_depth ? 0 : 1;
+  if (!a.has_spacing() || !b.has_spacing() || same_spacing(a, converted, axis) || same_spacing(a, b, axis)) return "";
+  return fmt::format("their spacings are {} and {}", spacing_text(a, axis), spacing_text(b, axis));
+}
+
+void uncrop_segmentation(Image& mask, const Image& image) {
+  const Grid grid = grid_of(image);
+  if (!mask.source.geometry || !mask.source.geometry->segmentation || mask.size == image.size ||
+      mask.size.size() != image.size.size() || grid.space != Grid::Space::Patient) {
+    return;
+  }
+  // Slicer saves a segmentation without segments as one voxel, which lies nowhere.
+  const bool empty = mask.pixels() == 1 && mask.values[0] == 0;
+  const Grid own = grid_of(mask);
+  const Eigen::Vector3d extents = extents_of(mask), room = extents_of(image);
+  Eigen::Vector3d corner = (steps_of(grid).inverse() * (origin_of(own) - origin_of(grid))).array().round();
+  Grid expected = grid;
+  vector(expected.origin) += steps_of(grid) * corner;
+  if (!empty && !(distance(expected, own, extents) <= kPlaceTolerance && corner.cwiseAbs().maxCoeff() < 1e9)) return;
+
+  // What was drawn outside the image is lost.
+  std::vector<float> values(image.pixels());
+  const Eigen::Matrix<int64_t, 3, 1> from = extents.cast<int64_t>(), to = room.cast<int64_t>();
+  for (int64_t i = 0; !empty && i < mask.pixels(); ++i) {
+    const Eigen::Matrix<int64_t, 3, 1> at =
+        corner.cast<int64_t>() +
+        Eigen::Matrix<int64_t, 3, 1>(i / from[2] / from[1], i / from[2] % from[1], i % from[2]);
+    if (at.minCoeff() >= 0 && (to - at).minCoeff() > 0)
+      values[(at[0] * to[1] + at[1]) * to[2] + at[2]] = mask.values[i];
+  }
+  ImageGeometry geometry = *image.source.geometry;
+  geometry.label_names = mask.source.geometry->label_names;
+  mask.size = image.size;
+  mask.values = std::move(values);
+  mask.source.geometry = std::make_shared<ImageGeometry>(std::move(geometry));
+}
+
+}  // namespace tapeline

@@ -1,0 +1,88 @@
+#include <tapeline/files.h>
+
+#include <cerrno>
+
+#include "train/imaging/images/tiff.h"
+
+namespace tapeline::images {
+namespace {
+
+void write_tags(TIFF* tiff, const TiffTags& tags) {
+  TIFFSetField(tiff, TIFFTAG_ORIENTATION, tags.orientation);
+  if (tags.x_resolution > 0 && tags.y_resolution > 0) {
+    TIFFSetField(tiff, TIFFTAG_XRESOLUTION, tags.x_resolution);
+    TIFFSetField(tiff, TIFFTAG_YRESOLUTION, tags.y_resolution);
+    TIFFSetField(tiff, TIFFTAG_RESOLUTIONUNIT, tags.resolution_unit);
+  }
+  write_geo_tags(tiff, tags);
+}
+
+void write_layout(TIFF* tiff, const Image& image, const Shape& size, const Encoding& encoding) {
+  const bool bytes = encoding.kind == Encoding::Unsigned && encoding.bits == 8;
+  const bool indexed = !image.palette.empty() && bytes && image.channels == 1;
+  const bool rgb = image.channels == 3 && encoding.kind == Encoding::Unsigned;
+  TIFFSetField(tiff, TIFFTAG_IMAGELENGTH, static_cast<uint32_t>(size[1]));
+  TIFFSetField(tiff, TIFFTAG_IMAGEWIDTH, static_cast<uint32_t>(size[2]));
+  TIFFSetField(tiff, TIFFTAG_SAMPLESPERPIXEL, static_cast<int>(image.channels));
+  TIFFSetField(tiff, TIFFTAG_BITSPERSAMPLE, encoding.bits);
+  TIFFSetField(tiff, TIFFTAG_SAMPLEFORMAT,
+               encoding.kind == Encoding::Real     ? SAMPLEFORMAT_IEEEFP
+               : encoding.kind == Encoding::Signed ? SAMPLEFORMAT_INT
+                                                   : SAMPLEFORMAT_UINT);
+  TIFFSetField(tiff, TIFFTAG_PLANARCONFIG, PLANARCONFIG_CONTIG);
+  TIFFSetField(tiff, TIFFTAG_PHOTOMETRIC,
+               indexed ? PHOTOMETRIC_PALETTE
+               : rgb   ? PHOTOMETRIC_RGB
+                       : PHOTOMETRIC_MINISBLACK);
+  // Measured floats hardly shrink.
+  TIFFSetField(tiff, TIFFTAG_COMPRESSION,
+               encoding.kind == Encoding::Real ? COMPRESSION_NONE : COMPRESSION_ADOBE_DEFLATE);
+  if (encoding.kind != Encoding::Real) TIFFSetField(tiff, TIFFTAG_ZIPQUALITY, 1);
+  TIFFSetField(tiff, TIFFTAG_ROWSPERSTRIP,
+               static_cast<uint32_t>(std::clamp<int64_t>((1 << 16) / (size[2] * image.channels), 1, size[1])));
+  if (image.channels > 1 && !rgb) {
+    const std::vector<uint16_t> extra(image.channels - 1, EXTRASAMPLE_UNSPECIFIED);
+    TIFFSetField(tiff, TIFFTAG_EXTRASAMPLES, static_cast<int>(extra.size()), extra.data());
+  }
+  if (indexed) {
+    std::array<std::array<uint16_t, 256>, 3> maps{};
+    for (size_t i = 0; i < 3 * std::min<size_t>(image.palette.size(), 256); ++i)
+      maps[i % 3][i / 3] = image.palette[i / 3][i % 3] * 257;
+    TIFFSetField(tiff, TIFFTAG_COLORMAP, maps[0].data(), maps[1].data(), maps[2].data());
+  }
+}
+
+}  // namespace
+
+void write_tiff(const Destination& to, const Image& image) {
+  const ImageGeometry* geometry = image.source.geometry.get();
+  const ImageGeometry layout = layout_of_result(image, geometry != nullptr && geometry->tiff);
+  const Shape& size = layout.stored;
+  const TiffTags tags = layout.tiff ? *layout.tiff : TiffTags();
+  const Placement place(layout.orientation, size, image.channels);
+  const Encoding encoding = stored_encoding(image);
+  const int64_t sample_bytes = encoding.bits / 8;
+  errno = 0;
+  const TiffFile tiff = open_tiff(to.temporary, image.values.size() * sample_bytes > INT32_MAX ? "w8" : "w");
+  if (!tiff) fail_to_write(to.file, errno);
+  const std::string description = describe_result(layout, tags, encoding, image.channels);
+  if (!description.empty()) TIFFSetField(tiff.get(), TIFFTAG_IMAGEDESCRIPTION, description.c_str());
+  if (!to.signature.empty()) TIFFSetField(tiff.get(), TIFFTAG_SOFTWARE, to.signature.c_str());
+  std::vector<char> samples(size[2] * image.channels * sample_bytes);
+  for (int64_t page = 0; page < layout.time_points * size[0]; ++page) {
+    const float* volume = &image.values[page / size[0] * size.product() * image.channels];
+    write_layout(tiff.get(), image, size, encoding);
+    write_tags(tiff.get(), tags);
+    if (image.nodata) write_nodata(tiff.get(), *image.nodata);
+    for (int64_t row = 0; row < size[1]; ++row) {
+      for (int64_t c = 0; c < image.channels; ++c) {
+        store_samples(image.type, volume + place.at(page % size[0], row) + c, place.stride[2],
+                      &samples[c * sample_bytes], image.channels, size[2]);
+      }
+      if (TIFFWriteScanline(tiff.get(), samples.data(), row, 0) < 0) fail_to_write(to.file, errno);
+    }
+    if (TIFFWriteDirectory(tiff.get()) == 0) fail_to_write(to.file, errno);
+  }
+}
+
+}  // namespace tapeline::images

@@ -1,0 +1,210 @@
+#include "train/imaging/plan/facts.h"
+
+#include <tapeline/text.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "train/imaging/data/dataset.h"
+
+namespace tapeline::plan {
+namespace {
+
+constexpr size_t kCasesMeasured = 32;
+/// Large cases are slow to read, so from the eighth on they are measured only up to this many pixels in all.
+constexpr int64_t kPixelsMeasured = int64_t{1} << 27;
+/// The classes that are compared with one another for their sides.
+constexpr size_t kMostCompared = 64;
+
+/// Sums over the runs of one class's pixels along an axis.
+struct Runs {
+  double count = 0, length = 0, squared_length = 0;
+};
+
+/// Where a class lies in one case, from -0.5 to 0.5 of the image on each axis.
+struct Place {
+  double pixels = 0;
+  /// Sums over those pixels, of their places and of their normalised values.
+  PerAxis center{};
+  double brightness = 0;
+};
+
+class Shapes {
+ public:
+  Shapes(int64_t classes, bool has_objects) : runs_(classes), has_objects_(has_objects) {}
+
+  /// `scale` is the length of the case's pixels.
+  void add(const Example& example, const PerAxis& scale) {
+    const std::vector<int16_t>& labels = example.labels;
+    const Extents& size = example.route.resampled;
+    std::vector<Place>& places = places_.emplace_back(runs_.size());
+    const Extents strides = {size[1] * size[2], size[2], 1};
+    for (int64_t pixel = 0; pixel < std::ssize(labels); ++pixel) {
+      const int16_t label = labels[pixel];
+      if (label <= 0) continue;
+      const int own = has_objects_ ? 1 : label;
+      ++places[own].pixels;
+      const float value = example.image.values[pixel * example.image.channels];
+      places[own].brightness += std::isnan(value) ? 0 : value;
+      for (int axis = 0; axis < 3; ++axis) {
+        const int64_t at = pixel / strides[axis] % size[axis];
+        places[own].center[axis] += (static_cast<double>(at) + 0.5) / static_cast<double>(size[axis]) - 0.5;
+        if (at > 0 && labels[pixel - strides[axis]] == label) continue;
+        int64_t count = 1;
+        while (at + count < size[axis] && labels[pixel + count * strides[axis]] == label) ++count;
+        const double length = static_cast<double>(count) * scale[axis];
+        Runs& runs = runs_[own][axis];
+        runs = {runs.count + 1, runs.length + length, runs.squared_length + length * length};
+      }
+    }
+  }
+
+  /// `pixels` are those of each class in all cases.
+  void describe(const std::vector<int64_t>& pixels, Facts& facts) const {
+    facts.thickness.fill(INFINITY);
+    for (size_t label = 1; label < runs_.size(); ++label) {
+      for (int axis = 0; axis < 3 && pixels[label] > 0; ++axis) {
+        const Runs& runs = runs_[label][axis];
+        facts.thickness[axis] = std::min(facts.thickness[axis], runs.count > 0 ? runs.length / runs.count : 0);
+        if (runs.count > 0) facts.extent[axis] = std::max(facts.extent[axis], runs.squared_length / runs.length);
+      }
+    }
+    if (std::isinf(facts.thickness[0])) facts.thickness = {};
+    for (size_t label = 1; !has_objects_ && label < runs_.size(); ++label) {
+      for (size_t other = 0; other < std::min(label, kMostCompared); ++other) {
+        for (int axis = 0; axis < 3; ++axis) {
+          if (!keeps_side(label, other, axis)) continue;
+          facts.is_sided[axis] = true;
+          facts.has_twins[axis] = facts.has_twins[axis] || (other > 0 && look_alike(label, other));
+        }
+      }
+    }
+  }
+
+ private:
+  /// Of another class, or for class 0, of the image's middle.
+  bool keeps_side(size_t label, size_t other, int axis) const {
+    double cases = 0, total = 0, squares = 0;
+    for (const std::vector<Place>& places : places_) {
+      if (places[label].pixels == 0 || (other > 0 && places[other].pixels == 0)) continue;
+      const double offset = places[label].center[axis] / places[label].pixels -
+                            places[other].center[axis] / std::max(places[other].pixels, 1.0);
+      ++cases;
+      squares += offset * offset;
+      total += offset;
+    }
+    if (cases == 0 || cases < std::min(4.0, static_cast<double>(places_.size()) / 2)) return false;
+    const double mean = total / cases, variance = squares / cases - mean * mean;
+    // A few cases must agree more closely, since they could do so by chance.
+    return std::abs(mean) > 0.08 && mean * mean >= variance * std::max(4.0, 25 / std::max(cases - 1, 1.0));
+  }
+
+  bool look_alike(size_t label, size_t other) const {
+    std::array<Place, 2> all;
+    for (const std::vector<Place>& places : places_) {
+      for (int i = 0; i < 2; ++i) {
+        all[i].pixels += places[i == 0 ? label : other].pixels;
+        all[i].brightness += places[i == 0 ? label : other].brightness;
+      }
+    }
+    return std::max(all[0].pixels, all[1].pixels) < 2 * std::min(all[0].pixels, all[1].pixels) &&
+           std::abs(all[0].brightness / all[0].pixels - all[1].brightness / all[1].pixels) < 0.5;
+  }
+
+  std::vector<std::array<Runs, 3>> runs_;
+  std::vector<std::vector<Place>> places_;
+  bool has_objects_;
+};
+
+PerAxis per_axis(const Spacing::Lengths& lengths) {
+  PerAxis all = {1, 1, 1};
+  std::ranges::copy(lengths, all.end() - std::ssize(lengths));
+  return all;
+}
+
+bool foreground_varies(const Example& example) {
+  float first = NAN;
+  for (size_t pixel = 0; pixel < example.labels.size(); ++pixel) {
+    if (example.labels[pixel] <= 0) continue;
+    const float value = example.image.values[pixel * example.image.channels];
+    if (std::isnan(first)) first = value;
+    if (value != first) return true;
+  }
+  return example.labels.empty();
+}
+
+void measure_cases(const Dataset& dataset, Facts& facts) {
+  const DataSpec& spec = dataset.spec();
+  const Spacing& spacing = spec.steps.spacing;
+  const std::vector<DataFile>& files = dataset.files(Split::Train);
+  const bool has_objects = task_rules(spec.task).has_objects;
+  const size_t count = std::min(
+      files.size(), std::clamp<size_t>(kPixelsMeasured / dataset.summary().median.product(), 8, kCasesMeasured));
+  Shapes shapes(has_objects ? 2 : spec.classes.size(), has_objects);
+  std::array<std::vector<float>, 3> sizes;
+  bool all_have_spacing = !spacing.median.empty();
+  size_t photos = 0;
+  facts.foreground_varies = false;
+  for (size_t i = 0; i < count; ++i) {
+    Example example = dataset.read_example(files[i * files.size() / count]);
+    const Route& route = example.route;
+    const Spacing::Lengths own = spacing.of(Pose::of({.size = route.size, .source = route.source}), spec.steps.frame);
+    all_have_spacing = all_have_spacing && !own.empty();
+    PerAxis scale = {1, 1, 1};
+    for (int axis = 0; axis < 3; ++axis) {
+      if (!own.empty() && spacing.target.empty()) scale[axis] = per_axis(own)[axis] / per_axis(spacing.median)[axis];
+      sizes[axis].push_back(static_cast<float>(scale[axis] * static_cast<double>(route.resampled[axis])));
+    }
+    const Image& image = example.image;
+    photos +=
+        image.size.size() == 2 && image.channels == 3 && image.type == SampleType::UInt8 && !is_grey(image) ? 1 : 0;
+    route.to_model(example.labels);
+    facts.foreground_varies = facts.foreground_varies || foreground_varies(example);
+    if (spec.learns_labels()) shapes.add(example, scale);
+  }
+  facts.is_photo = 2 * photos > count;
+  for (int axis = 0; axis < 3; ++axis) facts.size[axis] = percentile(sizes[axis], 0.5);
+  if (spec.learns_labels()) shapes.describe(dataset.summary().class_pixels, facts);
+  if (!all_have_spacing) return;
+  facts.spacing = per_axis(spacing.target.empty() ? spacing.median : spacing.target);
+  for (size_t i = 0; i < spacing.median.size(); ++i)
+    facts.spacing_range = std::max(facts.spacing_range, spacing.largest[i] / spacing.smallest[i]);
+}
+
+}  // namespace
+
+Facts gather_facts(const Dataset& dataset, const Config& config) {
+  const DataSpec& spec = dataset.spec();
+  const std::vector<DataFile>& files = dataset.files(Split::Train);
+  Facts facts{.cases = std::ssize(files), .is_anatomy = spec.steps.frame.known, .channels = spec.in_channels};
+  (std::holds_alternative<Folders>(config.data.val) ? facts.val_cases : facts.cases) +=
+      std::ssize(dataset.files(Split::Val));
+  measure_cases(dataset, facts);
+
+  const ValueRange& range = spec.steps.normalizer.ranges.at(0);
+  facts.looks_like_ct = facts.size[0] > 1 && spec.in_channels == 1 && range.lows[1] <= -900 && range.lows[0] > -4000 &&
+                        range.highs[0] > 0 && range.highs[1] < 40000;
+  facts.targets_like_images = spec.target.like_image;
+  if (spec.task == Task::Segmentation) facts.classes = spec.classes.classes;
+  facts.width_is_across = !facts.is_anatomy || std::abs(spec.steps.frame.directions[2][0]) > 0.7;
+  // Cases that are cut out around one side show no place that would give it away.
+  for (const ClassEntry& entry : facts.classes) {
+    const std::string name = lower_case(entry.name);
+    if (name.find("left") != std::string::npos) facts.is_sided[2] = true;
+  }
+  if (!spec.learns_labels()) return facts;
+
+  const std::vector<int64_t>& pixels = dataset.summary().class_pixels;
+  const auto total = static_cast<double>(std::accumulate(pixels.begin(), pixels.end(), int64_t{0}));
+  for (size_t label = 1; label < pixels.size(); ++label) {
+    if (pixels[label] > 0)
+      facts.rarest_share = std::min(facts.rarest_share, static_cast<double>(pixels[label]) / total);
+  }
+  for (size_t label = 0; label < facts.classes.size(); ++label)
+    facts.class_shares.push_back(static_cast<double>(pixels[label]) / total);
+  facts.empty_share = static_cast<double>(std::ranges::count(files, false, &DataFile::has_foreground)) /
+                      static_cast<double>(files.size());
+  return facts;
+}
+
+}  // namespace tapeline::plan

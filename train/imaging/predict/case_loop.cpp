@@ -1,0 +1,98 @@
+#include "train/imaging/predict/case_loop.h"
+
+#include <tapeline/text.h>
+
+#include <deque>
+#include <future>
+#include <sstream>
+#include <utility>
+
+namespace tapeline {
+namespace {
+
+/// What is true of one file is often true of a thousand.
+constexpr size_t kMostWarnings = 20;
+
+/// Of the image as floats, on the larger of its grids, and of its targets.
+int64_t bytes_of(const ModelInput& input) {
+  const Example& example = input.example;
+  const int64_t pixels = example.route.size.product();
+  const int64_t image = std::max(std::ssize(example.image.values), pixels * example.image.channels);
+  return 4 * (image + std::ssize(input.original.values) + std::ssize(example.labels) + std::ssize(example.targets) +
+              std::ssize(example.objects));
+}
+
+/// With room for the result as an image, and for the file that it replaces or the distances of its scores.
+int64_t bytes_of(const ModelOutput& output) { return 16 * std::ssize(output.labels) + 8 * std::ssize(output.values); }
+
+}  // namespace
+
+CaseLoop::CaseLoop(std::vector<CaseFiles> found, const Findings& findings, Monitor& monitor)
+    : cases(std::move(found)), monitor_(&monitor), failures_(findings.problems) {
+  if (cases.empty()) findings.fail_on_problems();
+  for (const std::string& note : findings.notes) monitor.note(note);
+  for (const std::string& warning : findings.warnings) monitor.warning(warning);
+}
+
+void CaseLoop::attempt(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const InputError& error) {
+    std::istringstream lines(error.what());
+    for (std::string line; std::getline(lines, line);) failures_.push_back(line);
+  }
+}
+
+void CaseLoop::run(Ensemble& ensemble, const Read& read, const Finish& finish, size_t most_finishing) {
+  std::vector<std::string> warnings;
+  size_t warned = 0;
+  std::future<ModelInput> next;
+  std::deque<std::pair<std::future<void>, int64_t>> finishing;
+  int64_t finishing_bytes = 0;
+  const auto wait_until = [&](size_t most, int64_t most_bytes) {
+    for (; !finishing.empty() && (finishing.size() > most || finishing_bytes > most_bytes); finishing.pop_front()) {
+      attempt([&] { finishing.front().first.get(); });
+      finishing_bytes -= finishing.front().second;
+    }
+  };
+  const auto complete = [&](size_t index, ModelInput input, ModelOutput output) {
+    ensemble.complete(output, input);
+    finish(index, std::move(input), std::move(output));
+  };
+  for (size_t index = 0; index < cases.size(); ++index) {
+    attempt([&] {
+      ModelInput input = next.valid() ? next.get() : read(cases[index], &warnings);
+      for (const std::string& warning : std::exchange(warnings, {})) {
+        if (warned++ < kMostWarnings) monitor_->warning(warning);
+      }
+      // The next case is taken to be like this one. Reading it needs a second copy for a while.
+      const int64_t spare = ensemble.spare_bytes(input), reading = 2 * bytes_of(input);
+      const bool reads_ahead = index + 1 < cases.size() && reading <= spare;
+      wait_until(most_finishing, spare - (reads_ahead ? reading : 0));
+      if (reads_ahead) next = std::async(std::launch::async, read, cases[index + 1], &warnings);
+      ModelOutput output = ensemble.run(input, cases[index], [&](double share) {
+        monitor_->progressed(static_cast<double>(index) + share, std::ssize(cases));
+      });
+      const int64_t bytes = bytes_of(input) + bytes_of(output);
+      wait_until(most_finishing - 1, spare - bytes);
+      finishing.emplace_back(std::async(std::launch::async, complete, index, std::move(input), std::move(output)),
+                             bytes);
+      finishing_bytes += bytes;
+      wait_until(most_finishing, spare);
+    });
+  }
+  wait_until(0, 0);
+  if (warned > kMostWarnings) monitor_->warning(fmt::format("{} more warnings of these kinds", warned - kMostWarnings));
+}
+
+void CaseLoop::fail_if_any(BatchError::Outcome outcome) {
+  if (failures_.empty()) return;
+  std::ranges::sort(failures_);
+  outcome.failures = failures_;
+  throw BatchError(failures_.size() == 1
+                       ? failures_[0]
+                       : fmt::format("the files have {} problems:\n  {}", failures_.size(), join(failures_, "\n  ")),
+                   std::move(outcome));
+}
+
+}  // namespace tapeline

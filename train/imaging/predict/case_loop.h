@@ -1,0 +1,31 @@
+#pragma once
+
+#include "train/imaging/predict/ensemble.h"
+
+namespace tapeline {
+
+/// Takes many cases through a model or a score, past those that are bad.
+class CaseLoop {
+ public:
+  using Read = std::function<ModelInput(const CaseFiles&, std::vector<std::string>* warnings)>;
+  using Finish = std::function<void(size_t index, ModelInput, ModelOutput)>;
+
+  /// Throws if nothing was found.
+  CaseLoop(std::vector<CaseFiles> found, const Findings& findings, Monitor& monitor);
+
+  /// Notes an InputError instead of passing it on.
+  void attempt(const std::function<void()>& work);
+  /// Runs each case in turn. Meanwhile other threads read the next one, and finish up to `most_finishing` earlier ones,
+  /// as far as the memory limit has room for them.
+  void run(Ensemble& ensemble, const Read& read, const Finish& finish, size_t most_finishing);
+  /// Throws BatchError.
+  void fail_if_any(BatchError::Outcome outcome);
+
+  const std::vector<CaseFiles> cases;
+
+ private:
+  Monitor* monitor_;
+  std::vector<std::string> failures_;
+};
+
+}  // namespace tapeline

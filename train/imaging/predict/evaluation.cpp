@@ -1,0 +1,162 @@
+#include "train/imaging/predict/evaluation.h"
+
+#include <set>
+
+#include "train/imaging/data/split.h"
+#include "train/imaging/predict/case_loop.h"
+#include "train/imaging/tasks/scorer.h"
+#include "train/run/study_folder.h"
+
+namespace tapeline {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// None for a model file that has left its run, or whose run cannot be read: a model needs neither.
+std::optional<SavedRun> run_of(const fs::path& model_file) {
+  const RunFolder folder(model_file.parent_path());
+  if (model_file != folder.best && model_file != folder.model) return std::nullopt;
+  try {
+    return folder.read();
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+std::vector<Surveyed> cases_of(const Config& config, Findings& findings) {
+  std::vector<std::string> channel_files;
+  try {
+    return split_cases(config, channel_files, findings);
+  } catch (const InputError& error) {
+    findings.problems.emplace_back(error.what());
+    return {};
+  }
+}
+
+/// Fills in what is not set from the run's config. Its custom scores count only if their code is there.
+ScoresConfig with_settings_of(const std::optional<SavedRun>& run, ScoresConfig scores, Monitor& monitor) {
+  if (!run) return scores;
+  const ScoresConfig& own = run->config.scores;
+  if (!scores.tolerance) scores.tolerance = own.tolerance;
+  if (!scores.data_range) scores.data_range = own.data_range;
+  for (const Component& score : own.custom) {
+    if (std::ranges::count(scores.custom, score.type, &Component::type) > 0) continue;
+    if (custom_scores().has(score.type)) {
+      scores.custom.push_back(score);
+    } else {
+      monitor.note(fmt::format("the run's custom score '{}' is left out: give its library with --plugin", score.type));
+    }
+  }
+  return scores;
+}
+
+fs::path identity(const CaseFiles& files) {
+  std::error_code unknown;
+  return fs::weakly_canonical(files.images[0], unknown);
+}
+
+/// The cases that models have met, by `identity`.
+struct KnownCases {
+  /// It also follows the runs that this one was fine-tuned from.
+  void add(const fs::path& model_file, int generation = 0) {
+    constexpr int kMostGenerations = 16;  // Folders that were moved can form a cycle.
+    const std::optional<SavedRun> run = run_of(model_file);
+    if (!run || generation > kMostGenerations) return;
+    const DataConfig& data = run->config.data;
+    // A file that was added since would shift the split, so the recorded names decide.
+    const std::set<std::string> held_out(run->record.val_cases.begin(), run->record.val_cases.end());
+    const bool goes_by_name = !held_out.empty() && (data.val_fold || !std::holds_alternative<Folders>(data.val));
+    const bool was_chosen = validation_chose(model_file, *run);
+    Findings of_training;
+    for (const Surveyed& each : cases_of(run->config, of_training)) {
+      if (goes_by_name ? !held_out.contains(each.files.name) : each.training) {
+        trained_on.insert(identity(each.files));
+      } else if (was_chosen) {
+        chose_checkpoint.insert(identity(each.files));
+      }
+    }
+    const fs::path& start = run->config.model.init_from;
+    std::error_code unknown;
+    if (!start.empty()) add(fs::is_directory(start, unknown) ? RunFolder(start).best : start, generation + 1);
+  }
+
+  void mark(const CaseFiles& files, ImageScore& score) const {
+    score.trained_on = trained_on.contains(identity(files));
+    score.chose_checkpoint = chose_checkpoint.contains(identity(files));
+  }
+
+  std::set<fs::path> trained_on, chose_checkpoint;
+};
+
+/// `mark` completes each case's scores, given its index.
+void score_cases(Ensemble& ensemble, CaseLoop& loop, bool warns, Scorer& scorer,
+                 const std::function<void(size_t, ImageScore&)>& mark, const ShowCase& show) {
+  const auto read = [&, wants_input = scorer.wants_input()](const CaseFiles& files,
+                                                            std::vector<std::string>* warnings) {
+    return ensemble.read(files, warns ? warnings : nullptr, wants_input);
+  };
+  const auto add_score = [&](size_t index, const ModelInput& input, const ModelOutput& output) {
+    ImageScore& score = scorer.add(loop.cases[index].name, output, input.example, &input.original);
+    mark(index, score);
+    if (show) show(score, [&] { return scene_of(ensemble.spec(), input.example, &output); });
+  };
+  loop.run(ensemble, read, add_score, 1);  // One at a time, and so in order.
+}
+
+std::vector<CaseFiles> held_out_cases(const SavedRun& run, const fs::path& folder) {
+  Findings findings;
+  std::vector<CaseFiles> cases;
+  std::vector<std::string> names;
+  for (const Surveyed& each : cases_of(run.config, findings)) {
+    if (each.training) continue;
+    cases.push_back(each.files);
+    names.push_back(each.files.name);
+  }
+  findings.fail_on_problems();
+  // Version 0.1.0 recorded no names, and JSON has a replacement character for bytes that are not UTF-8.
+  const auto is_same = [](const std::string& name, const std::string& recorded) {
+    return name == recorded || recorded.find("\uFFFD") != std::string::npos;
+  };
+  if (!run.record.val_cases.empty() && !std::ranges::equal(names, run.record.val_cases, is_same))
+    fail<InputError>("the data has changed, and no longer gives the cases that {} held out", folder.string());
+  return cases;
+}
+
+}  // namespace
+
+Evaluation evaluate_folders(Ensemble& ensemble, const std::vector<fs::path>& files, const Folders& folders,
+                            const ScoresConfig& scores, Monitor& monitor) {
+  Scorer scorer(ensemble.spec(), with_settings_of(run_of(files[0]), scores, monitor));
+  Findings findings;
+  CaseLoop loop(find_cases(folders, findings, ensemble.spec().learns_labels()), findings, monitor);
+
+  KnownCases known;
+  for (const fs::path& file : files) known.add(file);
+  const auto mark = [&](size_t index, ImageScore& score) { known.mark(loop.cases[index], score); };
+  score_cases(ensemble, loop, true, scorer, mark, {});
+  Evaluation evaluation = scorer.finish(monitor);
+  loop.fail_if_any({.evaluation = evaluation});
+  return evaluation;
+}
+
+Evaluation evaluate_held_out(const std::vector<fs::path>& files, const PredictOptions& options, Monitor& monitor,
+                             const ShowCase& show) {
+  Scorer scorer(Ensemble(files, options).spec(), with_settings_of(run_of(files[0]), options.scores, monitor));
+  for (size_t fold = 0; fold < files.size(); ++fold) {
+    const RunFolder folder(files[fold].parent_path());
+    const SavedRun run = folder.read();
+    Ensemble model({files[fold]}, options);
+    CaseLoop loop(held_out_cases(run, folder.path), {}, monitor);
+    KnownCases known;
+    known.add(files[fold]);
+    const auto mark = [&](size_t index, ImageScore& score) {
+      known.mark(loop.cases[index], score);
+      if (files.size() > 1) score.fold = fold;
+    };
+    score_cases(model, loop, false, scorer, mark, show);
+    loop.fail_if_any({});
+  }
+  return scorer.finish(monitor);
+}
+
+}  // namespace tapeline

@@ -1,0 +1,237 @@
+#include "train/imaging/predict/score_results.h"
+
+#include <tapeline/text.h>
+
+#include "train/imaging/images/reading.h"
+#include "train/imaging/predict/case_loop.h"
+#include "train/imaging/scores/predicted_classes.h"
+#include "train/imaging/tasks/scorer.h"
+
+namespace tapeline {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Predictions whose values spread this many times more or less than the targets' are likely in other units.
+constexpr double kOtherUnits = 50;
+
+/// Cases whose `images` are the predictions.
+std::vector<CaseFiles> pair_predictions(const ResultsToScore& results, Findings& findings) {
+  const Folders& given = results.config.data.train;
+  std::vector<CaseFiles> cases;
+  if (std::error_code unknown; given.scored.empty() && fs::equivalent(results.predictions, given.targets, unknown)) {
+    cases = find_inputs({given.targets}, {}, findings);
+    for (CaseFiles& files : cases) files.targets = files.images;
+    return cases;
+  }
+  cases = find_cases({results.predictions, given.targets, {}, given.scored}, findings,
+                     task_rules(results.config.data.task).has_masks);
+  constexpr std::string_view kOrphan = ": has no image in ";
+  for (std::string& problem : findings.problems) {
+    if (const size_t at = problem.find(kOrphan); at != std::string::npos)
+      problem.replace(at, kOrphan.size(), ": has no prediction in ");
+  }
+  return cases;
+}
+
+/// Makes a pixel's channels NaN.
+void leave_out(Image& image, int64_t pixel) {
+  std::fill_n(&image.values[pixel * image.channels], image.channels, NAN);
+  image.nodata = NAN;
+}
+
+struct Pair {
+  /// Its image is empty unless the inputs are given.
+  RawCase truth;
+  Image prediction;
+};
+
+class ResultScorer {
+ public:
+  ResultScorer(const ResultsToScore& results, Findings& findings)
+      : results_(results),
+        task_(task_definition(results.config.data.task)),
+        spec_(DataSpec::for_config(results.config, DataSpec::kFormat)),
+        predicted_(spec_) {
+    spec_.dims = predicted_.dims = 2;  // Which reads pictures and volumes alike.
+    // What the targets ignore is an ordinary id in a prediction.
+    if (task_.has_objects)
+      predicted_.classes = {.threshold = spec_.classes.threshold, .channel = spec_.classes.channel};
+    const Folders& given = results.config.data.train;
+    if (given.images.empty()) return;
+    for (CaseFiles& files : find_cases(given, findings, task_.has_masks)) inputs_[files.targets[0]] = files.images;
+  }
+
+  void survey(const CaseFiles& files) {
+    Pair pair = read(files);
+    const Image& target = pair.truth.target;
+    Surveyed found{.files = files,
+                   .size = target.size,
+                   .target_type = target.type,
+                   .target_format = target.source.format,
+                   .target_nodata = pair.truth.target_nodata,
+                   .scored_pixels = std::ranges::count_if(target.values, [](float v) { return !std::isnan(v); })};
+    naming(files.targets[0], [&] { task_.survey(pair.truth, spec_, found); });
+    if (task_.has_masks) {
+      for (int64_t pixel = 0, pixels = target.pixels(); pixel < pixels; ++pixel) {
+        if (has_no_data_at(target, pixel)) leave_out(pair.prediction, pixel);
+      }
+      PredictedValues values;
+      naming(files.images[0], [&] { values.census = predicted_.classes.census(pair.prediction); });
+      for (const float value : pair.prediction.values) values.highest = std::max(values.highest, value);
+      predictions_.push_back(std::move(values));
+    } else {
+      found.image_statistics = measure_channels(pair.truth.image.values.empty() ? target : pair.truth.image);
+      spec_.in_channels = std::ssize(found.image_statistics);
+      predicted_statistics_.push_back(pooled(measure_channels(pair.prediction)));
+      true_statistics_.push_back(pooled(found.target_statistics));
+    }
+    targets_.push_back(std::move(found));
+  }
+
+  /// Settles what the values mean, from all that was surveyed.
+  void fit(Findings& findings) {
+    if (task_.has_masks) {
+      const ClassMaps maps =
+          relate_classes(targets_, predictions_, results_.config, results_.predicted_classes, findings);
+      spec_.classes = maps.truth;
+      predicted_.classes = maps.predicted;
+      return;
+    }
+    task_.fit(targets_, results_.config, spec_, findings);
+    findings.notes.clear();  // They are about training.
+    // Results are scored as their files hold them, so they are not rounded to the targets' type.
+    spec_.target.like_image = spec_.target.like_image || inputs_have_target_type_;
+    spec_.target.type = SampleType::Float32;
+    predicted_.target = spec_.target;
+    const ChannelStatistics ours = pooled(predicted_statistics_), theirs = pooled(true_statistics_);
+    if (ours.deviation > kOtherUnits * theirs.deviation || kOtherUnits * ours.deviation < theirs.deviation) {
+      findings.warnings.push_back(fmt::format(
+          "the predictions range from {:.6g} to {:.6g}, but the targets from {:.6g} to {:.6g}: check their units",
+          ours.low, ours.high, theirs.low, theirs.high));
+    }
+  }
+
+  void score(const CaseFiles& files, Scorer& scorer, std::vector<std::string>& with_holes) {
+    auto [truth, prediction] = read(files);
+    const int64_t pixels = prediction.pixels();
+    bool has_hole = false;
+    for (int64_t pixel = 0; prediction.nodata && pixel < pixels; ++pixel) {
+      const float* values = &prediction.values[pixel * prediction.channels];
+      if (!std::isnan(values[0]) || has_no_data_at(truth.target, pixel)) continue;
+      leave_out(truth.target, pixel);
+      has_hole = true;
+    }
+    Example example{.target_channels = spec_.target.channels, .route = Route::unchanged(prediction.size)}, answer;
+    example.route.source = grid_of(truth.target).has_spacing()  ? truth.target.source
+                           : grid_of(truth.image).has_spacing() ? truth.image.source
+                                                                : prediction.source;
+    naming(files.targets[0], [&, &target = truth.target] { task_.encode(std::move(target), spec_, example); });
+    for (int64_t pixel = 0; pixel < pixels; ++pixel) {
+      if (!example.is_scored(pixel)) leave_out(prediction, pixel);
+    }
+    try {
+      task_.encode(std::move(prediction), predicted_, answer);
+    } catch (const InputError& error) {
+      fail<InputError>("{}: {}{}", files.images[0].string(), error.what(), class_advice());
+    }
+    scorer.add(files.name, {std::move(answer.labels), std::move(answer.targets), true, std::move(answer.objects)},
+               example, truth.image.values.empty() ? nullptr : &truth.image);
+    if (has_hole) with_holes.push_back(files.name);
+  }
+
+  const DataSpec& spec() const { return spec_; }
+
+ private:
+  std::string class_advice() const {
+    if (!task_.has_masks || task_.has_objects) return "";
+    std::vector<std::string> values;
+    values.reserve(spec_.classes.size());
+    for (const ClassEntry& entry : spec_.classes.classes) values.push_back(to_string(entry.value));
+    return fmt::format(
+        " ({}). Give the predictions' value for each with --predicted-classes, or list all in data.classes. "
+        "If it marks no data, set data.nodata; for objects' ids give --task instances",
+        join(values, ", ", 12));
+  }
+
+  Pair read(const CaseFiles& files) {
+    const std::string name = files.images[0].string(), target_name = files.targets[0].string();
+    if (files.images.size() > 1)
+      fail<InputError>("{}: is one of {} predictions of one case", name, files.images.size());
+    Pair pair{
+        spec_.read_case({files.name, inputs_[files.targets[0]], files.targets, files.scored}, Purpose::Prediction)};
+    RawCase guess = predicted_.read_case({files.name, {}, files.images}, Purpose::Prediction);
+    Image &prediction = pair.prediction = std::move(guess.target), &target = pair.truth.target;
+    // GIS tools declare a mask's background as no data, which must not hide what was missed.
+    if (task_.has_masks && guess.target_nodata == 0.0F) {
+      std::ranges::replace_if(
+          prediction.values, [](float value) { return std::isnan(value); }, 0.0F);
+      prediction.nodata.reset();
+    }
+    uncrop_segmentation(target, prediction);
+    uncrop_segmentation(prediction, target);
+    if (as_volume(prediction.size) != as_volume(target.size)) {
+      fail<InputError>("{}: has size {}, but its target {} has size {}", name, to_string(prediction.size), target_name,
+                       to_string(target.size));
+    }
+    if (const std::string how = grid_mismatch(target, prediction); !how.empty())
+      fail<InputError>("{}: its geometry disagrees with that of its target {}: {}", name, target_name, how);
+    inputs_have_target_type_ = inputs_have_target_type_ && pair.truth.image.type == target.type;
+    return pair;
+  }
+
+  const ResultsToScore& results_;
+  const TaskDefinition& task_;
+  /// How the targets are read, and how the predictions are.
+  DataSpec spec_, predicted_;
+  /// By the first target file.
+  std::map<fs::path, std::vector<fs::path>> inputs_;
+  bool inputs_have_target_type_ = true;
+
+  std::vector<Surveyed> targets_;
+  std::vector<PredictedValues> predictions_;
+  std::vector<ChannelStatistics> predicted_statistics_, true_statistics_;
+};
+
+}  // namespace
+
+Evaluation score_results(const ResultsToScore& results, Monitor& monitor) {
+  const TaskRules& rules = task_rules(results.config.data.task);
+  if (!results.predicted_classes.empty() && (!rules.has_masks || rules.has_objects))
+    fail<InputError>("--predicted-classes is for --task segmentation");
+  const CustomScores checks_names(results.config.scores.custom);
+  Findings findings;
+  ResultScorer files(results, findings);
+  CaseLoop loop(pair_predictions(results, findings), findings, monitor);
+
+  // Objects need no survey, since each id stands for itself.
+  std::vector<const CaseFiles*> readable;
+  for (const CaseFiles& each : loop.cases) {
+    loop.attempt([&] {
+      if (!rules.has_objects) files.survey(each);
+      readable.push_back(&each);
+    });
+  }
+  if (readable.empty()) loop.fail_if_any({});
+  Findings meaning;
+  if (!rules.has_objects) files.fit(meaning);
+  meaning.fail_on_problems();
+  for (const std::string& note : meaning.notes) monitor.note(note);
+  for (const std::string& warning : meaning.warnings) monitor.warning(warning);
+
+  Scorer scorer(files.spec(), results.config.scores);
+  std::vector<std::string> with_holes;
+  for (size_t index = 0; index < readable.size(); ++index) {
+    loop.attempt([&] { files.score(*readable[index], scorer, with_holes); });
+    monitor.progressed(static_cast<double>(index + 1), std::ssize(readable));
+  }
+  if (!with_holes.empty()) {
+    monitor.warning(
+        fmt::format("pixels that the predictions declare as no data are not scored, in {}", join(with_holes, ", ", 5)));
+  }
+  Evaluation evaluation = scorer.finish(monitor);
+  loop.fail_if_any({.evaluation = evaluation});
+  return evaluation;
+}
+
+}  // namespace tapeline

@@ -1,0 +1,115 @@
+#include "train/imaging/scores/surface.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tapeline {
+namespace {
+
+/// Headers round their spacings, and a distance of exactly the tolerance must stay within it.
+constexpr double kToleranceSlack = 1 + 1e-5;
+/// Bits that say on which surfaces a pixel lies.
+constexpr uint8_t kPredicted = 1, kTrue = 2;
+
+/// From `low` to `high`, both included.
+struct Box {
+  Extents low = {INT64_MAX, INT64_MAX, INT64_MAX};
+  Extents high = {-1, -1, -1};
+
+  bool empty() const { return high[0] < 0; }
+  Extents size() const { return {high[0] - low[0] + 1, high[1] - low[1] + 1, high[2] - low[2] + 1}; }
+  void include(const Extents& place) {
+    for (int axis = 0; axis < 3; ++axis) {
+      low[axis] = std::min(low[axis], place[axis]);
+      high[axis] = std::max(high[axis], place[axis]);
+    }
+  }
+  /// Calls `visit(place, pixel)` in row-major order, for an image of `whole` size.
+  template <class Visit>
+  void for_each(const Extents& whole, const Visit& visit) const {
+    for (int64_t z = low[0]; z <= high[0]; ++z) {
+      for (int64_t y = low[1]; y <= high[1]; ++y) {
+        for (int64_t x = low[2]; x <= high[2]; ++x) visit(Extents{z, y, x}, (z * whole[1] + y) * whole[2] + x);
+      }
+    }
+  }
+};
+
+std::vector<uint8_t> find_surfaces(std::span<const int16_t> predicted, std::span<const int16_t> truth, int16_t label,
+                                   const Box& box, const PixelGrid& grid) {
+  const Extents strides = {grid.size[1] * grid.size[2], grid.size[2], 1};
+  std::vector<uint8_t> surfaces;
+  surfaces.reserve(pixels_of(box.size()));
+  box.for_each(grid.size, [&](const Extents& place, int64_t pixel) {
+    const auto is_on_surface = [&](std::span<const int16_t> labels) {
+      const auto is_inside = [&](int64_t at) { return labels[at] == label && truth[at] >= 0; };
+      if (!is_inside(pixel)) return false;
+      for (int axis = grid.is_volume ? 0 : 1; axis < 3; ++axis) {
+        if (place[axis] == 0 || place[axis] == grid.size[axis] - 1) return true;
+        if (!is_inside(pixel - strides[axis]) || !is_inside(pixel + strides[axis])) return true;
+      }
+      return false;
+    };
+    surfaces.push_back((is_on_surface(predicted) ? kPredicted : 0) | (is_on_surface(truth) ? kTrue : 0));
+  });
+  return surfaces;
+}
+
+/// From each pixel of one surface to the nearest of the other. They are infinite if there is no other.
+std::vector<float> distances(const std::vector<uint8_t>& surfaces, uint8_t from, uint8_t to, const PixelGrid& grid) {
+  std::vector<float> values(surfaces.size());
+  std::ranges::transform(surfaces, values.begin(), [to](uint8_t bits) { return (bits & to) != 0 ? 0 : INFINITY; });
+  transform_to_squared_distances(values, grid);
+  size_t count = 0;
+  for (size_t pixel = 0; pixel < values.size(); ++pixel) {
+    if ((surfaces[pixel] & from) != 0) values[count++] = std::sqrt(values[pixel]);
+  }
+  values.resize(count);
+  return values;
+}
+
+/// Interpolates between the two nearest ranks. It reorders the values.
+double percentile_95(std::vector<float>& values) {
+  if (values.empty()) return INFINITY;
+  const int64_t twentieths = 19 * (std::ssize(values) - 1);
+  const auto below = values.begin() + twentieths / 20;
+  std::ranges::nth_element(values, below);
+  if (twentieths % 20 == 0) return *below;
+  const double above = *std::min_element(below + 1, values.end());
+  return std::isinf(above) ? above : *below + (above - *below) * static_cast<double>(twentieths % 20) / 20;
+}
+
+SurfaceScores compare_surfaces(const std::vector<uint8_t>& surfaces, const PixelGrid& grid, double tolerance) {
+  double hd95 = 0;
+  int64_t near = 0, all = 0;
+  for (const uint8_t from : {kPredicted, kTrue}) {
+    std::vector<float> found = distances(surfaces, from, from == kTrue ? kPredicted : kTrue, grid);
+    near += std::ranges::count_if(found, [&](float distance) { return distance <= tolerance * kToleranceSlack; });
+    all += std::ssize(found);
+    hd95 = std::max(hd95, percentile_95(found));
+  }
+  return {std::isinf(hd95) ? std::nullopt : std::optional(hd95), static_cast<double>(near) / static_cast<double>(all)};
+}
+
+}  // namespace
+
+std::vector<SurfaceScores> score_surfaces(std::span<const int16_t> predicted, std::span<const int16_t> truth,
+                                          int64_t classes, const PixelGrid& grid, double tolerance) {
+  // Each class is measured within its bounding box, so that many small organs cost no more than the image does.
+  std::vector<Box> boxes(classes);
+  const Box whole{{0, 0, 0}, {grid.size[0] - 1, grid.size[1] - 1, grid.size[2] - 1}};
+  whole.for_each(grid.size, [&](const Extents& place, int64_t pixel) {
+    if (truth[pixel] < 0) return;
+    boxes[truth[pixel]].include(place);
+    if (predicted[pixel] != truth[pixel]) boxes[predicted[pixel]].include(place);
+  });
+  std::vector<SurfaceScores> scores(classes);
+  for (int64_t label = 0; label < classes; ++label) {
+    if (boxes[label].empty()) continue;
+    scores[label] = compare_surfaces(find_surfaces(predicted, truth, static_cast<int16_t>(label), boxes[label], grid),
+                                     {boxes[label].size(), grid.spacing, grid.is_volume}, tolerance);
+  }
+  return scores;
+}
+
+}  // namespace tapeline

@@ -1,0 +1,223 @@
+#include "train/imaging/tasks/instance_shapes.h"
+
+#include <tapeline/check.h>
+
+#include <algorithm>
+#include <cmath>
+#include <queue>
+
+namespace tapeline {
+namespace {
+
+/// Images hold float32, which skips whole numbers above this.
+constexpr int32_t kMostObjects = (1 << 24) - 1;
+/// A core begins at this share of its object's greatest depth.
+constexpr float kCoreDepth = 0.5F;
+/// Or at this share of the depth of a neck, which would otherwise cut it in two.
+constexpr float kNeckDepth = 0.7F;
+
+/// Calls `visit(neighbor, axis)`.
+template <class Visit>
+void for_each_neighbor(int64_t pixel, const PixelGrid& grid, const Visit& visit) {
+  int64_t stride = 1, rest = pixel;
+  for (int axis = 2; axis >= (grid.is_volume ? 0 : 1); stride *= grid.size[axis--]) {
+    const int64_t at = rest % grid.size[axis];
+    rest /= grid.size[axis];
+    if (at > 0) visit(pixel - stride, axis);
+    if (at + 1 < grid.size[axis]) visit(pixel + stride, axis);
+  }
+}
+
+/// Calls `use(pixels)` for each connected part whose pixels have one key, if that is positive.
+template <class Key, class Use>
+void for_each_part(const PixelGrid& grid, const Key& key, const Use& use) {
+  std::vector<bool> seen(pixels_of(grid.size));
+  std::vector<int64_t> part;
+  for (int64_t first = 0; first < std::ssize(seen); ++first) {
+    const int32_t own = key(first);
+    if (own <= 0 || seen[first]) continue;
+    seen[first] = true;
+    part.assign(1, first);
+    for (size_t next = 0; next < part.size(); ++next) {
+      for_each_neighbor(part[next], grid, [&](int64_t other, int) {
+        if (key(other) != own || seen[other]) return;
+        seen[other] = true;
+        part.push_back(other);
+      });
+    }
+    use(part);
+  }
+}
+
+int32_t next_id(int32_t& count) {
+  if (count == kMostObjects) fail<InputError>("an image may have at most {} objects", kMostObjects);
+  return ++count;
+}
+
+void number_frames_apart(std::vector<int32_t>& objects, int64_t frame_pixels) {
+  std::map<int32_t, int32_t> in_frame;
+  int32_t count = 0;
+  for (int64_t pixel = 0; pixel < std::ssize(objects); ++pixel) {
+    if (pixel % frame_pixels == 0) in_frame.clear();
+    if (objects[pixel] <= 0) continue;
+    int32_t& id = in_frame[objects[pixel]];
+    if (id == 0) id = next_id(count);
+    objects[pixel] = id;
+  }
+}
+
+/// The distance to the background, or to where two objects touch. The image's edge is neither.
+std::vector<float> depths(const std::vector<int16_t>& tags, const PixelGrid& grid) {
+  std::vector<float> depth(tags.size(), INFINITY);
+  for (int64_t pixel = 0; pixel < std::ssize(tags); ++pixel) {
+    if (tags[pixel] == 0) depth[pixel] = 0;
+    if (tags[pixel] <= 0) continue;
+    for_each_neighbor(pixel, grid, [&](int64_t other, int) {
+      if (tags[other] > 0 && tags[other] != tags[pixel]) depth[pixel] = 0;
+    });
+  }
+  transform_to_squared_distances(depth, grid);
+  for (float& value : depth) value = std::sqrt(value);
+  return depth;
+}
+
+/// Floods a part from its deepest pixel, deep pixels first, until all that belong to the core are joined.
+float core_depth(const std::vector<int64_t>& part, const std::vector<int16_t>& tags, const std::vector<float>& depth,
+                 const PixelGrid& grid, std::vector<bool>& flooded) {
+  const int64_t deepest = std::ranges::max(part, {}, [&](int64_t pixel) { return depth[pixel]; });
+  if (std::isinf(depth[deepest])) return 0;  // It fills the image.
+  const float wanted = kCoreDepth * depth[deepest];
+  int64_t left = std::ranges::count_if(part, [&](int64_t pixel) { return depth[pixel] > wanted; });
+  float neck = depth[deepest];
+  std::priority_queue<std::pair<float, int64_t>> shore;
+  shore.emplace(neck, deepest);
+  flooded[deepest] = true;
+  while (left > 0) {
+    const int64_t pixel = shore.top().second;
+    shore.pop();
+    neck = std::min(neck, depth[pixel]);
+    left -= depth[pixel] > wanted ? 1 : 0;
+    for_each_neighbor(pixel, grid, [&](int64_t other, int) {
+      if (tags[other] != tags[pixel] || flooded[other]) return;
+      flooded[other] = true;
+      shore.emplace(depth[other], other);
+    });
+  }
+  return neck > wanted ? wanted : kNeckDepth * neck;
+}
+
+/// Gives each rim pixel that a core reaches the id of the nearest one, by Dijkstra's algorithm.
+void spread_over_rims(std::vector<int32_t>& objects, std::span<const int16_t> classes, const PixelGrid& grid) {
+  using Offer = std::tuple<float, int64_t, int32_t>;  // A distance, a pixel and an id: no two tie.
+  std::priority_queue<Offer, std::vector<Offer>, std::greater<>> offers;
+  const auto offer_neighbors = [&](int64_t pixel, float distance) {
+    for_each_neighbor(pixel, grid, [&](int64_t other, int axis) {
+      if (classes[other] > kBackground && objects[other] == 0)
+        offers.emplace(distance + static_cast<float>(grid.spacing[axis]), other, objects[pixel]);
+    });
+  };
+  for (int64_t pixel = 0; pixel < std::ssize(classes); ++pixel) {
+    if (objects[pixel] > 0) offer_neighbors(pixel, 0);
+  }
+  while (!offers.empty()) {
+    const auto [distance, pixel, id] = offers.top();
+    offers.pop();
+    if (objects[pixel] != 0) continue;
+    objects[pixel] = id;
+    offer_neighbors(pixel, distance);
+  }
+}
+
+}  // namespace
+
+std::vector<int32_t> read_objects(const Image& mask, const ClassMap& classes) {
+  if (std::ranges::any_of(mask.values, [](float value) { return value > kMostObjects; }))
+    fail<InputError>("has an id above {}, which cannot be told from the next; number its objects from 1", kMostObjects);
+  std::vector<int32_t> objects(mask.pixels());
+  std::map<MaskValue, int32_t> ids;
+  int32_t count = 0;
+  classes.for_each_run(mask, [&](const std::optional<MaskValue>& value, int64_t first, int64_t length) {
+    if (!value || classes.label_of(*value, mask.palette) == kIgnoredLabel) {
+      std::fill_n(&objects[first], length, kIgnoredLabel);
+    } else if (*value < MaskValue(0)) {
+      fail<InputError>("holds {}, which is no object's id; if it marks what is not labelled, set data.ignore",
+                       to_string(*value));
+    } else if (*value != MaskValue(0)) {
+      int32_t& id = ids[*value];
+      if (id == 0) id = next_id(count);
+      std::fill_n(&objects[first], length, id);
+    }
+  });
+  const PixelGrid grid{as_volume(mask.size), {1, 1, 1}, Pose::of(mask).is_volume};
+  if (count > 1 && !grid.is_volume && grid.size[0] > 1) number_frames_apart(objects, grid.size[1] * grid.size[2]);
+  if (count != 1) return objects;
+  count = 0;
+  for_each_part(
+      grid, [&](int64_t pixel) { return objects[pixel] > 0 ? 1 : 0; },
+      [&](const std::vector<int64_t>& part) {
+        const int32_t id = next_id(count);
+        for (const int64_t pixel : part) objects[pixel] = id;
+      });
+  return objects;
+}
+
+std::vector<int16_t> object_tags(std::span<const int32_t> objects) {
+  std::vector<int16_t> tags(objects.size());
+  std::ranges::transform(objects, tags.begin(),
+                         [](int32_t id) { return static_cast<int16_t>(id > 0 ? 1 + (id - 1) % INT16_MAX : id); });
+  return tags;
+}
+
+int64_t mark_cores(std::vector<int16_t>& tags, const PixelGrid& grid) {
+  const std::vector<float> depth = depths(tags, grid);
+  std::vector<int16_t> classes = tags;
+  std::vector<bool> flooded(tags.size());
+  int64_t parts = 0;
+  for_each_part(
+      grid, [&](int64_t pixel) { return tags[pixel]; },
+      [&](const std::vector<int64_t>& part) {
+        const float least = core_depth(part, tags, depth, grid, flooded);
+        for (const int64_t pixel : part) classes[pixel] = depth[pixel] > least ? kCore : kRim;
+        ++parts;
+      });
+  tags = std::move(classes);
+  return parts;
+}
+
+std::vector<int32_t> grow_objects(std::span<const int16_t> classes, const PixelGrid& grid, double least_pixels) {
+  std::vector<int32_t> objects(classes.size());
+  int32_t count = 0;
+  const auto number = [&](const std::vector<int64_t>& part) {
+    const int32_t id = next_id(count);
+    for (const int64_t pixel : part) objects[pixel] = id;
+  };
+  // A ball's core is an eighth of it. A speck beside a ragged core would split its object.
+  for_each_part(
+      grid, [&](int64_t pixel) { return classes[pixel] == kCore ? 1 : 0; },
+      [&](const std::vector<int64_t>& core) {
+        if (8 * static_cast<double>(core.size()) >= least_pixels) number(core);
+      });
+  spread_over_rims(objects, classes, grid);
+  for_each_part(
+      grid, [&](int64_t pixel) { return classes[pixel] > kBackground && objects[pixel] == 0 ? 1 : 0; }, number);
+
+  const std::vector<int64_t> sizes = object_sizes(objects);
+  std::vector<int32_t> final_ids(sizes.size());
+  count = 0;
+  for (size_t pixel = 0; pixel < objects.size(); ++pixel) {
+    const int32_t id = objects[pixel];
+    if (id > 0 && final_ids[id] == 0 && static_cast<double>(sizes[id]) >= least_pixels) final_ids[id] = ++count;
+    objects[pixel] = classes[pixel] == kIgnoredLabel ? kIgnoredLabel : final_ids[id];
+  }
+  return objects;
+}
+
+std::vector<int64_t> object_sizes(std::span<const int32_t> objects) {
+  std::vector<int64_t> sizes(std::max(std::ranges::max(objects), 0) + 1);
+  for (const int32_t id : objects) {
+    if (id >= 0) ++sizes[id];
+  }
+  return sizes;
+}
+
+}  // namespace tapeline

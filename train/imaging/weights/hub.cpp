@@ -1,0 +1,128 @@
+#include "train/imaging/weights/hub.h"
+
+#include <sha2.h>
+#include <sys/file.h>
+#include <tapeline/check.h>
+#include <tapeline/files.h>
+#include <tapeline/pretrained.h>
+#include <tapeline/text.h>
+
+#include <cstdlib>
+
+#include "train/imaging/weights/download.h"
+#include "train/run/open_files.h"
+
+namespace tapeline {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kHub = "https://huggingface.co";
+constexpr const char* kFileName = "model.safetensors";
+
+/// The value of the first variable that has one.
+std::string setting(std::initializer_list<const char*> names, const std::string& otherwise = "") {
+  for (const char* name : names) {
+    if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
+  }
+  return otherwise;
+}
+
+bool is_offline() {
+  const std::string value = lower_case(setting({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+std::string url_of(const HubFile& file, std::string endpoint) {
+  endpoint.erase(endpoint.find_last_not_of('/') + 1);
+  return fmt::format("{}/{}/resolve/main/{}", endpoint, file.repository, kFileName);
+}
+
+/// As "models--timm--resnet18.a1_in1k".
+std::string folder_name(const HubFile& file) {
+  std::string name = file.repository;
+  return fmt::format("models--{}", name.replace(name.find('/'), 1, "--"));
+}
+
+/// Each way in which the bytes are not the file's.
+std::vector<std::string> mismatches(const std::string& bytes, const HubFile& file) {
+  std::array<char, SHA256_DIGEST_STRING_LENGTH> hash{};
+  SHA256Data(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size(), hash.data());
+  std::vector<std::string> found;
+  if (std::ssize(bytes) != file.bytes)
+    found.push_back(fmt::format("it has {} bytes, not {}", bytes.size(), file.bytes));
+  if (hash.data() != file.sha256) found.push_back(fmt::format("its SHA-256 is {}, not {}", hash.data(), file.sha256));
+  return found;
+}
+
+/// The hub's client names a blob by its hash. Where it cannot make links, it keeps the file in a snapshot instead.
+std::optional<fs::path> find_cached(const HubFile& file, const fs::path& blob) {
+  std::error_code absent;
+  std::vector<fs::path> places = {blob};
+  for (const auto& snapshot : fs::directory_iterator(blob.parent_path().parent_path() / "snapshots", absent))
+    places.push_back(snapshot.path() / kFileName);
+  for (const fs::path& place : places) {
+    if (fs::is_regular_file(place, absent) && mismatches(read_file(place), file).empty()) return place;
+  }
+  return std::nullopt;
+}
+
+/// Makes processes that want one file take turns, so that only the first downloads it.
+struct DownloadLock : OpenFile {
+  explicit DownloadLock(const fs::path& path) : OpenFile(path) { ::flock(descriptor_, LOCK_EX); }
+};
+
+}  // namespace
+
+HubFile imagenet_file(const std::string& encoder) {
+  const std::string repository = fmt::format("timm/{}.a1_in1k", encoder);
+  if (encoder == "resnet18")
+    return {repository, "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612", 46'807'446};
+  if (encoder == "resnet34")
+    return {repository, "829a220f9529d2b1ffdc8719d3273463001e0daf411eaf1916865d9db62c0ed2", 87'278'522};
+  if (encoder == "resnet50")
+    return {repository, "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb", 102'469'840};
+  fail<InputError>("there are no ImageNet weights for '{}' (known: resnet18, resnet34, resnet50)", encoder);
+}
+
+fs::path hub_cache() {
+  const std::string home = setting({"HF_HOME"}, setting({"XDG_CACHE_HOME"}, "~/.cache") + "/huggingface");
+  const std::string cache = setting({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home + "/hub");
+  return cache.starts_with("~/") ? setting({"HOME"}, ".") + cache.substr(1) : cache;
+}
+
+fs::path fetch(const HubFile& file, Monitor& monitor) {
+  const fs::path cache = hub_cache();
+  fs::path blob = cache / folder_name(file) / "blobs" / file.sha256;
+  if (const auto cached = find_cached(file, blob)) return *cached;
+
+  const std::string url = url_of(file, setting({"HF_ENDPOINT"}, kHub));
+  try {
+    const fs::path locks = cache / ".locks" / folder_name(file);
+    create_folder(locks);
+    const DownloadLock lock(locks / (file.sha256 + ".lock"));
+    if (const auto cached = find_cached(file, blob)) return *cached;
+    if (std::error_code ignored; fs::remove(blob, ignored))
+      monitor.warning(fmt::format("{} did not have the hash that it is named by, and was removed", blob.string()));
+    if (is_offline()) fail<InputError>("HF_HUB_OFFLINE is set");
+
+    monitor.note(fmt::format("Downloading {} to {}", file.repository, cache.string()));
+    // The file reaches the disk only once it is known to be whole and right.
+    const std::string bytes = download(url, file.bytes, monitor);
+    if (const auto wrong = mismatches(bytes, file); !wrong.empty()) throw InputError(join(wrong, ", and "));
+    create_folder(blob.parent_path());
+    replace_file(blob, bytes);
+    return blob;
+  } catch (const Error& error) {
+    fail<InputError>(
+        "{} is not in the cache {}, and could not be fetched from {}: {}. Bring {} from a machine with a network, and "
+        "give its path as model.encoder_weights",
+        file.repository, cache.string(), setting({"HF_ENDPOINT"}, kHub), error.what(), url_of(file, kHub));
+  }
+}
+
+fs::path imagenet_weights(const std::string& encoder, Monitor& monitor) {
+  return fetch(imagenet_file(encoder), monitor);
+}
+
+}  // namespace tapeline
