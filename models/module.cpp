@@ -52,9 +52,14 @@ NamedTensors Module::named_parameters() const {
   return found;
 }
 
-NamedTensors Module::state_dict() const {
+NamedTensors Module::named_tensors() const {
   NamedTensors found;
   collect("", true, found);
+  return found;
+}
+
+NamedTensors Module::state_dict() const {
+  NamedTensors found = named_tensors();
   for (auto& entry : found) entry.second = entry.second.detach();
   return found;
 }
@@ -139,16 +144,12 @@ void Module::train(bool training) {
 
 void Module::to(const Device& device) {
   require_device(device);
-  NamedTensors all;
-  collect("", true, all);
-  for (const auto& entry : all) rebind(entry.second, moved(entry.second.detach(), device));
+  for (const auto& entry : named_tensors()) rebind(entry.second, moved(entry.second.detach(), device));
 }
 
 void Module::to(DType dtype) {
   TAPELINE_CHECK(is_floating(dtype), "a module's dtype must be floating-point, not {}", to_string(dtype));
-  NamedTensors all;
-  collect("", true, all);
-  for (const auto& entry : all) {
+  for (const auto& entry : named_tensors()) {
     if (is_floating(entry.second.dtype())) rebind(entry.second, entry.second.detach().to(dtype));
   }
 }

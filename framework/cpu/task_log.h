@@ -7,6 +7,9 @@
 // Times the tasks that many threads would share, and works out how long those would take.
 namespace tapeline::cpu {
 
+/// For the child of a fork, which has none of the pool's threads.
+void forget_threads();
+
 inline constexpr int kMaxQueues = 8;
 inline constexpr double kBarrierSeconds = 3e-6;
 

@@ -221,6 +221,11 @@ void set_thread_count(int count) {
 
 namespace cpu {
 
+void forget_threads() {
+  const int size = thread_count();
+  std::construct_at(&ThreadPool::instance())->resize(size);
+}
+
 void suggest_thread_count(int count) {
   if (!is_count_chosen) ThreadPool::instance().resize(std::min(count, cpu::kMaxThreads));
 }

@@ -25,7 +25,15 @@ MemoryPool::Block::Block(MemoryPool& owner, int64_t size, bool overlaps)
   pool.live_bytes_ += bytes;
 }
 
+void MemoryPool::Block::borrow(std::shared_ptr<void> memory) {
+  const std::scoped_lock lock(pool.mutex_);
+  pool.idle_[{overlapping, bytes, address}] = last_use;
+  borrowed = std::move(memory);
+  address = static_cast<std::byte*>(borrowed.get());
+}
+
 MemoryPool::Block::~Block() {
+  if (borrowed) return;
   const std::scoped_lock lock(pool.mutex_);
   pool.idle_[{overlapping, bytes, address}] = last_use;
   pool.idle_bytes_ += bytes;

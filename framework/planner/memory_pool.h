@@ -19,6 +19,9 @@ class MemoryPool {
     Block(const Block&) = delete;
     Block& operator=(const Block&) = delete;
 
+    /// Makes an empty block stand for memory that is not the pool's.
+    void borrow(std::shared_ptr<void> memory);
+
     MemoryPool& pool;
     int64_t bytes;
     /// Whether it is filled beside the latest run, and so must not be one of that run's. Such blocks take turns among
@@ -27,6 +30,7 @@ class MemoryPool {
     std::byte* address;
     /// The runtime's mark after which nothing touches it.
     int64_t last_use = 0;
+    std::shared_ptr<void> borrowed;
   };
 
   explicit MemoryPool(Runtime& runtime) : runtime_(runtime), asynchronous_(runtime.mark() > 0) {}

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "framework/cpu/task_log.h"
 #include "framework/tensor/op_scope.h"
 
 namespace tapeline {
@@ -13,6 +14,8 @@ namespace {
 constexpr size_t kMaxPendingNodes = 1 << 15;
 
 std::mutex engines_mutex;
+/// Whether this thread has recorded an op on shared memory since `evaluate_shared`.
+thread_local bool touched_shared_memory = false;
 
 /// Never destroyed, because static tensors may outlive any order of destruction.
 std::vector<Engine*>& open_engines() {
@@ -68,6 +71,24 @@ void evaluate() {
   if (first) std::rethrow_exception(first);
 }
 
+void evaluate_shared() {
+  if (std::exchange(touched_shared_memory, false)) evaluate();
+}
+
+void before_fork() {
+  engines_mutex.lock();
+  for (Engine* engine : open_engines()) engine->mutex_.lock();
+}
+
+void after_fork(bool is_child) {
+  for (Engine* engine : open_engines()) {
+    // A recursive mutex knows its owner by a thread id, which is another in the child.
+    is_child ? void(std::construct_at(&engine->mutex_)) : engine->mutex_.unlock();
+  }
+  engines_mutex.unlock();
+  if (is_child) cpu::forget_threads();
+}
+
 bool Engine::Pending::precedes(const Buffer& buffer, bool writes) const {
   const auto use = uses.find(&buffer);
   return use != uses.end() && (writes || use->second.writes) && !circumstances.inspect;
@@ -105,6 +126,7 @@ View Engine::Recorder::view(const Tensor& tensor, const Layout& layout, bool wri
   // Overwriting all of a failed tensor mends it.
   if (buffer->failure && writes && !is_dry && layout.covers(buffer->bytes)) buffer->failure = nullptr;
   require_values(*buffer);
+  touched_shared_memory = touched_shared_memory || buffer->sharers > 0;
   const auto [use, is_new] = pending_.uses.try_emplace(buffer.get(), Pending::Use{int(pending_.buffers.size())});
   if (is_new) pending_.buffers.push_back(buffer);
   use->second.writes = use->second.writes || writes;
@@ -188,6 +210,13 @@ void Engine::upload(Buffer& buffer, std::span<const std::byte> bytes) {
   buffer.memory = backend_->upload(bytes);
   if (Cost* cost = Author::current()->cost)
     cost->submissions += bytes.empty() || Author::current()->keeps_uploads ? 0 : 1;
+}
+
+void Engine::settle(const Buffer& buffer) {
+  const std::scoped_lock lock(mutex_);
+  const auto own_failure = run_if([&](const Pending& pending) { return pending.precedes(buffer, true); });
+  if (own_failure && buffer.failure) std::rethrow_exception(buffer.failure);
+  require_values(buffer);
 }
 
 void Engine::download(std::span<std::byte> bytes, const Buffer& buffer, int64_t byte_offset) {

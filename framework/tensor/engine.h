@@ -1,5 +1,7 @@
 #pragma once
 
+#include <tapeline/embedding.h>
+
 #include <atomic>
 #include <list>
 #include <mutex>
@@ -22,6 +24,8 @@ struct Buffer {
   std::exception_ptr failure;
   /// How many graphs its engine had run or planned, up to the last that used it.
   int64_t last_run = 0;
+  /// How many parties outside the engine may read or write its memory.
+  std::atomic<int> sharers = 0;
 };
 
 /// Whose work a pending graph is: a thread's, or that of a dry run on it.
@@ -78,8 +82,12 @@ class Engine {
   void upload(Buffer& buffer, std::span<const std::byte> bytes);
   /// First runs the graph that writes the buffer.
   void download(std::span<std::byte> bytes, const Buffer& buffer, int64_t byte_offset);
+  /// Runs the graphs that read or write the buffer.
+  void settle(const Buffer& buffer);
 
  private:
+  friend void before_fork();
+  friend void after_fork(bool is_child);
   friend class Replay;
 
   struct Pending {

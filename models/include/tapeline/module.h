@@ -28,6 +28,8 @@ class Module {
   NamedTensors named_parameters() const;
   /// Parameters and buffers, in the order of PyTorch's state_dict. They share the module's storage.
   NamedTensors state_dict() const;
+  /// The same as the module's own handles, which follow `to`.
+  NamedTensors named_tensors() const;
   /// Copies values in. Missing, misshapen and unknown tensors are one InputError that lists them, and nothing changes;
   /// `num_batches_tracked` is ignored.
   void load_state_dict(const NamedTensors& state);
