@@ -58,19 +58,17 @@ list(REMOVE_DUPLICATES cuda_include_dirs)
 list(REMOVE_ITEM cuda_include_dirs ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES} "")
 list(TRANSFORM cuda_include_dirs PREPEND -isystem OUTPUT_VARIABLE TAPELINE_CUDA_FLAGS)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-  ${PROJECT_SOURCE_DIR}/framework/cuda/*.cpp ${PROJECT_SOURCE_DIR}/ops/*_cuda.cpp ${PROJECT_SOURCE_DIR}/train/*_cuda.cpp)
+  ${PROJECT_SOURCE_DIR}/framework/cuda/*.cpp ${PROJECT_SOURCE_DIR}/ops/kernels/cuda/*.cpp ${PROJECT_SOURCE_DIR}/train/*_cuda.cpp)
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${TAPELINE_CUDA_FLAGS}")
-
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/ops/*.cpp)
-set_source_files_properties(${sources} PROPERTIES COMPILE_DEFINITIONS TAPELINE_CUDA)
 
 # NVRTC gets the text of the very headers that the CPU's kernels are compiled from.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-  ${PROJECT_SOURCE_DIR}/framework/numeric/*.h ${PROJECT_SOURCE_DIR}/framework/cuda/*.cuh ${PROJECT_SOURCE_DIR}/ops/*.cuh)
+  ${PROJECT_SOURCE_DIR}/framework/numeric/*.h ${PROJECT_SOURCE_DIR}/framework/cuda/*.cuh ${PROJECT_SOURCE_DIR}/framework/include/tapeline/primitive.h)
 set(embedded "")
 foreach(header ${headers})
   file(READ ${PROJECT_SOURCE_DIR}/${header} text)
-  string(APPEND embedded "{\"${header}\", R\"header(${text})header\"},\n")
+  string(REPLACE framework/include/ "" name ${header})
+  string(APPEND embedded "{\"${name}\", R\"header(${text})header\"},\n")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${header})
 endforeach()
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/cuda/device_headers.inc CONTENT "@embedded@" @ONLY)

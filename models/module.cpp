@@ -5,8 +5,8 @@
 
 #include <set>
 
-#include "framework/graph/backend.h"
-#include "framework/tensor/tensor_state.h"
+#include <tapeline/backend.h>
+#include "framework/engine/tensor_state.h"
 
 namespace tapeline {
 namespace {
@@ -47,8 +47,8 @@ std::vector<Tensor> Module::parameters() const {
 NamedTensors Module::named_parameters() const {
   NamedTensors found;
   collect("", false, found);
-  std::set<const TensorState*> seen;  // A tied parameter is listed once, and so steps once.
-  std::erase_if(found, [&](const auto& entry) { return !seen.insert(&TensorState::of(entry.second)).second; });
+  std::set<const void*> seen;  // A tied parameter is listed once, and so steps once.
+  std::erase_if(found, [&](const auto& entry) { return !seen.insert(entry.second.identity()).second; });
   return found;
 }
 
@@ -108,11 +108,10 @@ std::vector<Tensor> Module::parameters_matching(const std::string& glob) const {
   NamedTensors all;
   collect("", false, all);
   std::vector<Tensor> found;
-  std::set<const TensorState*> seen;
+  std::set<const void*> seen;
   std::vector<std::string> tops;
   for (const auto& [name, tensor] : all) {
-    if (::fnmatch(glob.c_str(), name.c_str(), 0) == 0 && seen.insert(&TensorState::of(tensor)).second)
-      found.push_back(tensor);
+    if (::fnmatch(glob.c_str(), name.c_str(), 0) == 0 && seen.insert(tensor.identity()).second) found.push_back(tensor);
     const size_t dot = name.find('.');
     const std::string top = dot == std::string::npos ? name : name.substr(0, dot) + ".*";
     if (std::ranges::count(tops, top) == 0) tops.push_back(top);
@@ -125,7 +124,7 @@ void Module::set_frozen(const std::vector<Tensor>& parameters, bool frozen) {
   bool is_touched = false, learns = false, has_buffers = false;
   for (size_t i = 0; i < tensors_.size(); ++i) {
     const Tensor& own = tensors_[i].second;
-    const auto is_own = [&](const Tensor& given) { return &TensorState::of(given) == &TensorState::of(own); };
+    const auto is_own = [&](const Tensor& given) { return given.identity() == own.identity(); };
     if (is_parameter_[i] && std::ranges::any_of(parameters, is_own)) {
       own.set_requires_grad(!frozen).set_grad({});
       is_touched = true;

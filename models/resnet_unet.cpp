@@ -3,7 +3,6 @@
 #include <tapeline/unet.h>
 
 #include "models/built_in_models.h"
-#include "models/first_convolution.h"
 
 namespace tapeline {
 namespace {

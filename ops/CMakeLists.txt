@@ -1,3 +1,3 @@
 tapeline_add_sources()
 
-tapeline_compile_cheaply(-Og check/*table*.cpp *_xla.cpp */*_xla.cpp)
+tapeline_compile_cheaply(-Og check/*table*.cpp kernels/xla/*.cpp)

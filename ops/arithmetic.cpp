@@ -9,7 +9,7 @@ using Result = OpDefinition::Result;
 template <int N, class Value, class Derivative>
 const Op& arithmetic(const char* name, Value value, Derivative derivative, Result result = Result::Promoted,
                      CastPolicy policy = CastPolicy::Promote) {
-  return register_op({
+  return define_op({
       .name = name,
       .arity = N,
       .cast_policy = policy,

@@ -1,4 +1,6 @@
-#include "framework/tensor/call_recorder.h"
+// Scaled dot-product attention.
+
+#include "framework/engine/engine.h"
 #include "ops/define.h"
 
 namespace tapeline {
@@ -50,32 +52,32 @@ Tensor attended(Inputs inputs, const Options& options) {
     scores = where(blind, 0, scores);
   }
   const double dropped = options.number("dropout");
-  // An export needs ops that it knows by name.
-  const Tensor seen = dropped == 0 && scores.numel() > 0 && CallRecorder::current == nullptr
+  const bool by_named_ops = current_capture != nullptr && current_capture->needs_every_call();
+  const Tensor seen = dropped == 0 && scores.numel() > 0 && !by_named_ops
                           ? weighted_values(scores, value.to(wide))
                           : matmul(dropout(softmax(scores, -1), dropped), value.to(wide));
   return (blind.defined() ? where(blind, 0, seen) : seen).to(dtype);
 }
 
-Options packed(const AttentionOptions& given) {
+Options attention_options(const AttentionOptions& given) {
   return {{"dropout", given.dropout},
           {"is_causal", given.is_causal},
           {"scale", given.scale ? std::vector{*given.scale} : std::vector<double>()}};
 }
 
-const Op& kAttention = register_op({.name = "scaled_dot_product_attention",
-                                    .arity = 4,
-                                    .cast_policy = CastPolicy::Lower,
-                                    .options = packed({}),
-                                    .optional_inputs = 1,
-                                    .autocast_inputs = 3},
-                                   attended);
+const Op& kAttention = define_op({.name = "scaled_dot_product_attention",
+                                  .arity = 4,
+                                  .cast_policy = CastPolicy::Lower,
+                                  .options = attention_options({}),
+                                  .optional_inputs = 1,
+                                  .autocast_inputs = 3},
+                                 attended);
 
 }  // namespace
 
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                     const AttentionOptions& options) {
-  return kAttention({query, key, value, options.mask}, packed(options));
+  return kAttention({query, key, value, options.mask}, attention_options(options));
 }
 
 }  // namespace tapeline

@@ -5,7 +5,7 @@ namespace {
 
 template <int N, class Value>
 const Op& predicate(const char* name, Value value) {
-  return register_op({
+  return define_op({
       .name = name,
       .arity = N,
       .expression = [value](const Exprs& x, const Options&) { return positional<N>(value)(x); },

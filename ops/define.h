@@ -4,31 +4,28 @@
 
 #include <cmath>
 
-#include "framework/tensor/kernels.h"
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/tape.h"
-
-/// An entry of StreamKernels that only a build with CUDA has.
-#ifdef TAPELINE_CUDA
-#define TAPELINE_ON_CUDA(kernel) \
-  { "cuda", kernel }
-#else
-#define TAPELINE_ON_CUDA(kernel)
-#endif
+#include <tapeline/kernels.h>
+#include "framework/autocast/op_scope.h"
+#include "framework/autograd/tape.h"
+#include "framework/engine/record.h"
 
 // What the files that define built-in ops share. An op's C++ function only packs its arguments and calls the record.
 namespace tapeline {
 
 using Inputs = const std::vector<Tensor>&;
 
-/// Registers a composition that has one result.
-inline const Op& register_op(OpDefinition definition, Tensor (*composition)(Inputs, const Options&),
-                             StreamKernels kernels = {}) {
+/// Registers a built-in op.
+inline const Op& define_op(OpDefinition definition) {
+  definition.is_built_in = true;
+  return register_op(std::move(definition));
+}
+
+/// The same for a composition that has one result.
+inline const Op& define_op(OpDefinition definition, Tensor (*composition)(Inputs, const Options&)) {
   definition.composition = [composition](Inputs x, const Options& options) {
     return std::vector{composition(x, options)};
   };
-  return StreamKernels::register_op(std::move(definition), std::move(kernels));
+  return define_op(std::move(definition));
 }
 
 inline int64_t whole_number(const Options& options, const std::string& name) {
@@ -39,5 +36,24 @@ inline int64_t whole_number(const Options& options, const std::string& name) {
 
 /// The gradient of an op that has none, and says so in backward.
 inline std::vector<Tensor> no_gradient(const GradientCall& /*call*/) { return {}; }
+
+/// The number of classes, as an operand for the formula that reads these floating-point labels. On the CPU, that
+/// formula then fails with an error for a label that is neither a class nor ignored.
+Operand checked_class_count(const Tensor& labels, const LabelRange& range);
+
+// For ops that slide a window over an image.
+
+inline Options pooling_options(const Shape& window = {2}, const Shape& stride = {}, const Shape& padding = {0}) {
+  return {{"window", window}, {"stride", stride}, {"padding", padding}};
+}
+
+/// Repeats a single value for each of `dims` dimensions.
+Shape for_each_dim(std::string_view op, std::string_view what, const Shape& values, int dims);
+/// The sizes between N and C.
+Shape spatial_sizes(const Shape& channels_last);
+
+/// Checks that x is floating-point [N, C, ...] with 1 to 3 spatial dimensions, and views it as [N, ..., C].
+Tensor channels_to_end(std::string_view op, const Tensor& x);
+inline Tensor channels_to_front(const Tensor& x) { return x.movedim(-1, 1); }
 
 }  // namespace tapeline

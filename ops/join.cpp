@@ -119,12 +119,12 @@ Tensor mirrored(Inputs inputs, const Options& options) {
 }
 
 const Op& kCat =
-    register_op({.name = "cat", .arity = -1, .cast_policy = CastPolicy::Promote, .options = {{"dim", 0}}}, concatenate);
+    define_op({.name = "cat", .arity = -1, .cast_policy = CastPolicy::Promote, .options = {{"dim", 0}}}, concatenate);
 const Op& kPad =
-    register_op({.name = "pad", .options = {{"amounts", Shape()}, {"value", 0}, {"mode", "constant"}}}, padded);
+    define_op({.name = "pad", .options = {{"amounts", Shape()}, {"value", 0}, {"mode", "constant"}}}, padded);
 const Op& kPixelShuffle =
-    register_op({.name = "pixel_shuffle", .options = {{"factor", 2}, {"spatial_dims", 2}}}, shuffled);
-const Op& kFlip = register_op({.name = "flip", .options = {{"dims", Shape()}}}, mirrored);
+    define_op({.name = "pixel_shuffle", .options = {{"factor", 2}, {"spatial_dims", 2}}}, shuffled);
+const Op& kFlip = define_op({.name = "flip", .options = {{"dims", Shape()}}}, mirrored);
 
 }  // namespace
 

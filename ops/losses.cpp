@@ -11,7 +11,7 @@ namespace {
 Expr bce_of(Arg logit, Arg target) { return maximum(logit, 0) + log(1 + exp(-abs(logit))) - logit * target; }
 
 /// The loss of each element.
-const Op& kBce = register_op({
+const Op& kBce = define_op({
     .name = "bce",
     .arity = 2,
     .cast_policy = CastPolicy::Float32,
@@ -38,7 +38,8 @@ struct Classes {
     // With one plane for each class, the steps across classes run on long vectors.
     planar_logits = logits.contiguous().to(dtype);
     one_hot = eq(label, arange(logits.size(1), DType::Float32, logits.device()).reshape(along_classes));
-    scored = map({label, ignore_index, logits.size(1)}, dtype, [](Arg label, Arg ignored, Arg classes) {
+    const Operand count = checked_class_count(label, {logits.size(1), ignore_index});
+    scored = map({label, ignore_index, count}, dtype, [](Arg label, Arg ignored, Arg classes) {
       const Expr is_class = (label >= 0) * (label < classes) * eq(floor(label), label);
       return where(eq(label, ignored), 0, where(is_class, 1, std::numeric_limits<double>::quiet_NaN()));
     });
@@ -51,7 +52,7 @@ struct Classes {
   Tensor planar_logits;
   /// Bool, [N, C, ...].
   Tensor one_hot;
-  /// [N, 1, ...]: 1, 0 if ignored, and NaN for a label that is no class.
+  /// [N, 1, ...]: 1, 0 if ignored, and NaN for a label that is no class, where the device cannot fail.
   Tensor scored;
 };
 
@@ -126,12 +127,11 @@ OpDefinition loss_op(const char* name, int arity, int values, const Options& opt
           .autocast_inputs = values};
 }
 
-const Op& kCrossEntropy =
-    register_op(loss_op("cross_entropy", 3, 1, {{"ignore_index", kIgnoreIndex}}), cross_entropy_of);
-const Op& kFocal = register_op(loss_op("focal", 2, 1, {{"gamma", 2}, {"ignore_index", kIgnoreIndex}}), focal_of);
-const Op& kDice = register_op(loss_op("dice", 2, 1, {{"ignore_index", kIgnoreIndex}}), dice_of);
-const Op& kMse = register_op(loss_op("mse", 3, 2), mse_of);
-const Op& kL1 = register_op(loss_op("l1", 3, 2), l1_of);
+const Op& kCrossEntropy = define_op(loss_op("cross_entropy", 3, 1, {{"ignore_index", kIgnoreIndex}}), cross_entropy_of);
+const Op& kFocal = define_op(loss_op("focal", 2, 1, {{"gamma", 2}, {"ignore_index", kIgnoreIndex}}), focal_of);
+const Op& kDice = define_op(loss_op("dice", 2, 1, {{"ignore_index", kIgnoreIndex}}), dice_of);
+const Op& kMse = define_op(loss_op("mse", 3, 2), mse_of);
+const Op& kL1 = define_op(loss_op("l1", 3, 2), l1_of);
 
 using ElementwiseLoss = Tensor (*)(const Tensor&, const Tensor&, const Tensor&);
 

@@ -1,16 +1,8 @@
-#include "ops/matmul.h"
+#include <tapeline/kernels.h>
 
 #include "ops/define.h"
 
 namespace tapeline {
-
-namespace cuda {
-void matmul(Recipe& recipe, const Step& step);
-}
-namespace xla {
-void matmul(Call& call);
-}
-
 namespace {
 
 Shape without_last_two(const Shape& shape) { return Shape(std::span(shape.begin(), shape.end() - 2)); }
@@ -30,7 +22,7 @@ bool lies_by_columns(const Tensor& x) {
 }
 
 Tensor batched_product(const Tensor& a, const Tensor& b) {
-  const cpu::Transposes transposes{lies_by_columns(a), lies_by_columns(b)};
+  const Transposes transposes{lies_by_columns(a), lies_by_columns(b)};
   const auto turned = [](const Tensor& x, bool turns) { return turns ? x.detach().transpose(1, 2) : x; };
   Tensor result = launch(kMatmul, {turned(a, transposes.left), turned(b, transposes.right)},
                          {{{a.size(0), a.size(1), b.size(2)}, a.dtype()}}, Attributes(transposes))[0];
@@ -78,10 +70,9 @@ Tensor affine(Inputs inputs, const Options& /*options*/) {
   return bias.defined() ? y + bias : y;
 }
 
-const Op& kMatmul = register_op({.name = "matmul", .arity = 2, .cast_policy = CastPolicy::Lower}, product,
-                                {{"cpu", cpu::matmul}, {"xla", xla::matmul}, TAPELINE_ON_CUDA(cuda::matmul)});
+const Op& kMatmul = define_op({.name = "matmul", .arity = 2, .cast_policy = CastPolicy::Lower}, product);
 const Op& kLinear =
-    register_op({.name = "linear", .arity = 3, .cast_policy = CastPolicy::Lower, .optional_inputs = 1}, affine);
+    define_op({.name = "linear", .arity = 3, .cast_policy = CastPolicy::Lower, .optional_inputs = 1}, affine);
 
 }  // namespace
 

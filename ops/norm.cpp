@@ -1,5 +1,6 @@
+#include <tapeline/fixed_statistics.h>
+#include <utility>
 #include "ops/define.h"
-#include "ops/fixed_statistics.h"
 
 namespace tapeline {
 namespace {
@@ -195,16 +196,15 @@ OpDefinition norm(const char* name, Options options = {}) {
   return {.name = name, .arity = 3, .options = options, .optional_inputs = 2, .autocast_inputs = 1};
 }
 
-const Op& kInstanceNorm = register_op(norm("instance_norm"), by_instance);
-const Op& kGroupNorm = register_op(norm("group_norm", {{"groups", 1}}), by_group);
-const Op& kLayerNorm = register_op(norm("layer_norm", {{"normalized_shape", Shape()}}), by_layer);
-const Op& kBatchNorm = StreamKernels::register_op({.name = "batch_norm",
-                                                   .arity = 5,
-                                                   .options = {{"training", false}, {"momentum", 0.1}, {"eps", 1e-5}},
-                                                   .composition = by_batch,
-                                                   .optional_inputs = 4,
-                                                   .autocast_inputs = 1},
-                                                  {});
+const Op& kInstanceNorm = define_op(norm("instance_norm"), by_instance);
+const Op& kGroupNorm = define_op(norm("group_norm", {{"groups", 1}}), by_group);
+const Op& kLayerNorm = define_op(norm("layer_norm", {{"normalized_shape", Shape()}}), by_layer);
+const Op& kBatchNorm = define_op({.name = "batch_norm",
+                                  .arity = 5,
+                                  .options = {{"training", false}, {"momentum", 0.1}, {"eps", 1e-5}},
+                                  .composition = by_batch,
+                                  .optional_inputs = 4,
+                                  .autocast_inputs = 1});
 
 }  // namespace
 
@@ -232,6 +232,25 @@ Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const T
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
                   double eps) {
   return kLayerNorm({x, weight, bias}, {{"normalized_shape", normalized_shape}, {"eps", eps}});
+}
+
+namespace {
+
+thread_local FixedStatistics* current_statistics = nullptr;
+
+}  // namespace
+
+FixedStatistics::Scope::Scope(FixedStatistics* statistics) : outer_(std::exchange(current_statistics, statistics)) {
+  if (statistics != nullptr) statistics->used_ = 0;
+}
+
+FixedStatistics::Scope::~Scope() { current_statistics = outer_; }
+
+FixedStatistics::Moments FixedStatistics::next(const std::function<Moments()>& measure) {
+  if (current_statistics == nullptr) return measure();
+  if (current_statistics->used_ == current_statistics->recorded_.size())
+    current_statistics->recorded_.push_back(measure());
+  return current_statistics->recorded_[current_statistics->used_++];
 }
 
 }  // namespace tapeline

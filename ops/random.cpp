@@ -1,36 +1,11 @@
 #include <tapeline/math.h>
 #include <tapeline/random.h>
 
-#include "framework/cpu/stream.h"
-#include "framework/tensor/replay.h"
-#include "ops/cpu/row_loops.h"
+#include <tapeline/capture.h>
 #include "ops/define.h"
 
 namespace tapeline {
-
-namespace cuda {
-void uniform(Recipe& recipe, const Step& step);
-}
-namespace xla {
-void uniform(Call& call);
-}
-
 namespace {
-
-/// Its one input is the int64 key. Element i is word i % 4 of Philox's block i / 4.
-void uniform_on_cpu(const cpu::StreamCall& call) {
-  const auto key = static_cast<uint64_t>(*call.direct<int64_t>(call.inputs[0]));
-  constexpr int64_t kRun = 2048;
-  cpu::parallel_ranges(call.outputs[0].shape().product(), 8 * kRun, [&](int64_t begin, int64_t end) {
-    cpu::Writer<float> writer(call, 0);
-    const cpu::Scratch<float> values(kRun);
-    for (; begin < end; begin += kRun) {
-      const int64_t count = std::min(kRun, end - begin);
-      cpu::fill_uniform(values.data(), key, begin / 4, divide_up(count, 4));
-      writer.write(begin, count, values.data());
-    }
-  });
-}
 
 extern const Op& kUniform;
 
@@ -39,15 +14,14 @@ Tensor uniform_for_key(Inputs key, const Options& options) {
   return launch(kUniform, key, {{options.integers("shape")}})[0];
 }
 
-const Op& kUniform = register_op({.name = "uniform", .options = {{"shape", Shape()}}}, uniform_for_key,
-                                 {{"cpu", uniform_on_cpu}, {"xla", xla::uniform}, TAPELINE_ON_CUDA(cuda::uniform)});
+const Op& kUniform = define_op({.name = "uniform", .options = {{"shape", Shape()}}}, uniform_for_key);
 
 Exprs dropout_derivative(const Exprs& inputs, Arg g, const Options& /*options*/) {
   const Expr &x = inputs[0], &kept = inputs[1], &gain = inputs[2];
   return {where(kept, g * gain, 0), 0, where(kept, g * x, 0)};
 }
 
-const Op& kDropout = register_op({
+const Op& kDropout = define_op({
     .name = "dropout",
     .arity = 3,
     .expression =

@@ -128,8 +128,7 @@ const Op& reduction(const char* name, CastPolicy policy, Tensor (*result)(const 
   const auto composition = [result](Inputs x, const Options& options) {
     return std::vector{result({x, options}, options)};
   };
-  return StreamKernels::register_op(
-      {.name = name, .cast_policy = policy, .options = defaults, .composition = composition}, {});
+  return define_op({.name = name, .cast_policy = policy, .options = defaults, .composition = composition});
 }
 
 const Op& kSum = reduction("sum", CastPolicy::Float32, sum_of);

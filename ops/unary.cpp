@@ -11,7 +11,7 @@ using Result = OpDefinition::Result;
 
 const Op& unary(const char* name, Expr (*value)(Arg x), Expr (*derivative)(Arg x, Arg gradient),
                 CastPolicy policy = CastPolicy::Fallthrough, Result result = Result::Floating) {
-  return register_op({
+  return define_op({
       .name = name,
       .cast_policy = policy,
       .expression = [value](const Exprs& x, const Options&) { return value(x[0]); },
@@ -59,7 +59,7 @@ Expr leak(Arg x, Arg value, const Options& options) {
   return where(x > 0, value, value * options.number("negative_slope"));
 }
 
-const Op& kLeakyRelu = register_op({
+const Op& kLeakyRelu = define_op({
     .name = "leaky_relu",
     .options = {{"negative_slope", 0.01}},
     .expression = [](const Exprs& x, const Options& options) { return leak(x[0], x[0], options); },

@@ -1,6 +1,6 @@
-#include "ops/window.h"
+// The shapes of windows, which convolutions and pooling share.
 
-#include <tapeline/check.h>
+#include "ops/define.h"
 
 namespace tapeline {
 

@@ -1,7 +1,7 @@
 #include <tapeline/ops.h>
 #include <tapeline/optimizer.h>
 
-#include "framework/tensor/record.h"
+#include "framework/engine/record.h"
 
 namespace tapeline {
 namespace {

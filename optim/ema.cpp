@@ -1,9 +1,9 @@
 #include <tapeline/ema.h>
 #include <tapeline/ops.h>
 
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/replay.h"
+#include <tapeline/capture.h>
+#include "framework/autocast/op_scope.h"
+#include "framework/engine/record.h"
 
 namespace tapeline {
 

@@ -4,8 +4,8 @@
 
 #include <limits>
 
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/tape.h"
+#include "framework/autocast/op_scope.h"
+#include "framework/autograd/tape.h"
 
 namespace tapeline {
 

@@ -3,10 +3,9 @@
 #include <tapeline/ops.h>
 #include <tapeline/optimizer.h>
 
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/replay.h"
-#include "framework/tensor/tensor_state.h"
+#include <tapeline/capture.h>
+#include "framework/autocast/op_scope.h"
+#include "framework/engine/record.h"
 
 namespace tapeline {
 
@@ -59,8 +58,7 @@ void Optimizer::add_group(const ParameterGroup& group) {
     fail<InputError>("a group's lr_scale and weight_decay must not be negative");
   std::vector<size_t> moved = group_of_;
   for (const Tensor& member : group.parameters) {
-    const auto found = std::ranges::find(parameters_, &TensorState::of(member),
-                                         [](const Tensor& parameter) { return &TensorState::of(parameter); });
+    const auto found = std::ranges::find(parameters_, member.identity(), &Tensor::identity);
     if (found == parameters_.end()) fail<InputError>("a group has a parameter that the optimizer was not given");
     moved[found - parameters_.begin()] = groups_.size();
   }

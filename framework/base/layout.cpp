@@ -1,10 +1,8 @@
-#include "framework/base/layout.h"
+#include <tapeline/layout.h>
 
 #include <tapeline/check.h>
 
 #include <cstdlib>
-
-#include "framework/base/division.h"
 
 namespace tapeline {
 namespace {

@@ -1,17 +1,16 @@
 #include <cstring>
 #include <numeric>
 
-#include "framework/cpu/program_launcher.h"
+#include <tapeline/runtime.h>
 #include "framework/cpu/stream.h"
 #include "framework/cpu/task_log.h"
-#include "framework/tensor/kernels.h"
 
 namespace tapeline::cpu {
 namespace {
 
 class StreamLauncher : public Launcher {
  public:
-  StreamLauncher(const Step& step, StreamKernel kernel) : step_(step), kernel_(kernel) {
+  StreamLauncher(const FusedStep& step, StreamKernel kernel) : step_(step), kernel_(kernel) {
     for (const KernelOperand& input : step.inputs) inputs_.emplace_back(input);
     for (const KernelOperand& output : step.outputs) outputs_.emplace_back(output);
   }
@@ -22,7 +21,7 @@ class StreamLauncher : public Launcher {
   }
 
  private:
-  const Step& step_;
+  const FusedStep& step_;
   StreamKernel kernel_;
   std::vector<StreamOperand> inputs_;
   std::vector<StreamOperand> outputs_;
@@ -32,7 +31,8 @@ class StreamLauncher : public Launcher {
 /// Tells a TaskLog which kernel its tasks belong to.
 class NamedLauncher : public Launcher {
  public:
-  NamedLauncher(const Step& step, std::unique_ptr<Launcher> launcher) : step_(step), launcher_(std::move(launcher)) {}
+  NamedLauncher(const FusedStep& step, std::unique_ptr<Launcher> launcher)
+      : step_(step), launcher_(std::move(launcher)) {}
 
   int64_t workspace_bytes() const override { return launcher_->workspace_bytes(); }
   void run(const Bindings& bindings) override {
@@ -41,7 +41,7 @@ class NamedLauncher : public Launcher {
   }
 
  private:
-  const Step& step_;
+  const FusedStep& step_;
   std::unique_ptr<Launcher> launcher_;
 };
 
@@ -92,24 +92,24 @@ class CpuRuntime : public Runtime {
     std::fill_n(static_cast<std::byte*>(target), bytes, value);
   }
 
-  bool streams(const Op& op) const override { return StreamKernels::of<StreamKernel>(op, "cpu") != nullptr; }
+  bool streams(const Op& op) const override { return has_kernel<StreamKernel>(op); }
 
   bool plans_for_caches() const override { return true; }
-  bool can_produce(const Step& step) const override {
-    return step.op == nullptr || (StreamKernels::of<PixelKernel>(*step.op, kPixelKernel) != nullptr &&
-                                  step.inputs[0].shape.product() < step.outputs[0].shape.product());
+  bool can_produce(const FusedStep& step) const override {
+    return step.op == nullptr ||
+           (has_kernel<PixelKernel>(*step.op) && step.inputs[0].shape.product() < step.outputs[0].shape.product());
   }
 
-  std::unique_ptr<Launcher> prepare(const Step& step) override {
+  std::unique_ptr<Launcher> prepare(const FusedStep& step) override {
     return std::make_unique<NamedLauncher>(step, make_launcher(step));
   }
   std::unique_ptr<WaveLauncher> prepare_wave(const Wave& wave) override { return std::make_unique<ParallelWave>(wave); }
 
  private:
-  static std::unique_ptr<Launcher> make_launcher(const Step& step) {
+  std::unique_ptr<Launcher> make_launcher(const FusedStep& step) const {
     if (step.op == nullptr) return prepare_programs(step);
-    const auto* kernel = StreamKernels::of<StreamKernel>(*step.op, "cpu");
-    return kernel != nullptr ? std::make_unique<StreamLauncher>(step, *kernel) : prepare_opaque_kernel(step, nullptr);
+    if (!streams(*step.op)) return prepare_opaque_kernel(step, nullptr);
+    return std::make_unique<StreamLauncher>(step, kernels<StreamKernel>().at(step.op->name()));
   }
 };
 

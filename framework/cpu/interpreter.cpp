@@ -3,7 +3,6 @@
 #include <numeric>
 #include <utility>
 
-#include "framework/base/division.h"
 #include "framework/cpu/prefetcher.h"
 
 namespace tapeline::cpu {
@@ -184,7 +183,7 @@ int64_t Interpreter<T>::whole_rows(int64_t begin, int64_t count) {
     run_begin_ = begin;
     run_end_ = program.count;
     for (const size_t place : machine_code_->own_places) {
-      const std::optional<MachineCode::Steps>& steps = machine_code_->steps[place];
+      const std::optional<MachineCode::Walk>& steps = machine_code_->steps[place];
       const View& view =
           place < code.size() ? program.loads[code[place].arguments[0]] : program.stores[place - code.size()].target;
       const int size = size_of(view.layout.dtype);

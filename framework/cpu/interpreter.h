@@ -1,9 +1,9 @@
 #pragma once
 
+#include <tapeline/runtime.h>
 #include "framework/cpu/loops.h"
 #include "framework/cpu/machine_code.h"
 #include "framework/cpu/scratch.h"
-#include "framework/planner/runtime.h"
 
 namespace tapeline::cpu {
 

@@ -3,8 +3,8 @@
 #include <tuple>
 #include <utility>
 
+#include <tapeline/graph.h>
 #include "framework/cpu/simd.h"
-#include "framework/graph/sum_order.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "framework/cpu/loops.cpp"

@@ -34,13 +34,13 @@ MachineCode choose_rows(const Program& program, int lanes) {
   return {.lanes = lanes, .width = width > TiledProgram::kMaxTile ? lanes : width};
 }
 
-std::optional<MachineCode::Steps> steps_of(const Layout& layout, int64_t width) {
+std::optional<MachineCode::Walk> steps_of(const Layout& layout, int64_t width) {
   const int64_t length = layout.shape.back(), stride = layout.strides.back();
   if (!is_floating(layout.dtype) || (stride != 0 && stride != 1)) return std::nullopt;
   if (layout.rank() == 1) return {{width * stride, stride, length}};
-  const MachineCode::Steps steps = length == width ? MachineCode::Steps{layout.strides[layout.rank() - 2], stride,
-                                                                        layout.shape[layout.rank() - 2] * width}
-                                                   : MachineCode::Steps{width * stride, stride, length};
+  const MachineCode::Walk steps = length == width ? MachineCode::Walk{layout.strides[layout.rank() - 2], stride,
+                                                                      layout.shape[layout.rank() - 2] * width}
+                                                  : MachineCode::Walk{width * stride, stride, length};
   const bool suits = length % width == 0 && steps.run >= TiledProgram::kMaxTile && std::abs(steps.row_stride) < 1 << 28;
   return suits ? std::optional(steps) : std::nullopt;
 }
@@ -91,7 +91,7 @@ class Assembler : public Xbyak::CodeGenerator {
     // The position alone would move a pointer by one width.
     std::vector<std::pair<int, int64_t>> corrections;
     for (int i = 0; i < count; ++i) {
-      const std::optional<MachineCode::Steps>& steps = result_.steps[used_places_[i]];
+      const std::optional<MachineCode::Walk>& steps = result_.steps[used_places_[i]];
       const int64_t elements = steps ? steps->row_stride - steps->column_stride * result_.width : 0;
       if (elements != 0) corrections.emplace_back(i, elements * size_of(dtype_at(used_places_[i])));
     }
@@ -195,7 +195,7 @@ class Assembler : public Xbyak::CodeGenerator {
     const size_t i = std::ranges::find(used_places_, place) - used_places_.begin();
     if (i >= pointers_.size()) mov(rax, ptr[rsp + 8 * (i - pointers_.size())]);
     const Xbyak::Reg64& pointer = i < pointers_.size() ? pointers_[i] : rax;
-    const std::optional<MachineCode::Steps>& steps = result_.steps[place];
+    const std::optional<MachineCode::Walk>& steps = result_.steps[place];
     if (steps && steps->column_stride == 0) return ptr[pointer];
     const Xbyak::RegExp address = pointer + rcx * size_of(dtype_at(place));
     if (steps && steps->row_stride != 0 && !prefetched_[place]) prefetcht1(ptr[address + kPrefetchBytes]);

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "framework/planner/plan.h"
+#include "framework/fusion/passes.h"
 
 namespace tapeline::cpu {
 
@@ -17,7 +17,7 @@ struct MachineCode {
   using Loop = void (*)(const void* const* places, float* tiles, int64_t count);
 
   /// How a view steps, in elements. Its column stride is 1 or 0.
-  struct Steps {
+  struct Walk {
     int64_t row_stride;
     int64_t column_stride;
     /// The steps hold within runs of this many positions.
@@ -27,7 +27,7 @@ struct MachineCode {
   int64_t lanes = 0;
   int64_t width = 0;
   /// For each place, its steps, if the loops use its memory themselves.
-  std::vector<std::optional<Steps>> steps;
+  std::vector<std::optional<Walk>> steps;
   /// For each instruction and for the end, the loop that is due before it, or null.
   std::vector<Loop> loops;
   /// For each instruction.

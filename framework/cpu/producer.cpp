@@ -1,6 +1,5 @@
 #include <deque>
 
-#include "framework/base/division.h"
 #include "framework/cpu/stream.h"
 
 namespace tapeline::cpu {

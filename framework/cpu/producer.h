@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "framework/planner/runtime.h"
+#include <tapeline/runtime.h>
 
 // A kernel's input that is never stored: its readers run the steps that would have written it, for the pixels that
 // they want. A pixel is an index of all dimensions but the last.
@@ -14,13 +14,12 @@ struct StreamOperand;
 /// One thread's part of a kernel with one output, whose values for a run of pixels it computes into dense memory.
 using PixelSource = std::function<void(int64_t first, int64_t count, float* values)>;
 using PixelSourceMaker = std::function<PixelSource(const StreamCall&)>;
-/// An op that can be a producer has this among its stream kernels, under kPixelKernel.
-using PixelKernel = PixelSourceMaker (*)(const Step&);
-inline constexpr const char* kPixelKernel = "cpu pixels";
+/// An op that can be a producer has one of these in `kernels<PixelKernel>()`.
+using PixelKernel = PixelSourceMaker (*)(const FusedStep&);
 
 /// One of KernelOperand::producers, made ready.
 struct Producer {
-  const Step& step;
+  const FusedStep& step;
   std::vector<StreamOperand> inputs;
   /// A kernel's output, or a map as an operand.
   std::shared_ptr<const KernelOperand> map;

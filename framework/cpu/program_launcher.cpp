@@ -1,4 +1,4 @@
-#include "framework/cpu/program_launcher.h"
+#include "framework/cpu/stream.h"
 
 #include <tapeline/parallel.h>
 
@@ -171,7 +171,7 @@ std::unique_ptr<ProgramLauncher> prepare_program(const Program& program) {
 
 class RowPassesLauncher : public Launcher {
  public:
-  explicit RowPassesLauncher(const Step& step) : rows_(step.rows) {
+  explicit RowPassesLauncher(const FusedStep& step) : rows_(step.rows) {
     add(step.program);
     for (const Program& program : step.later_passes) add(program);
   }
@@ -206,7 +206,7 @@ class RowPassesLauncher : public Launcher {
 
 }  // namespace
 
-std::unique_ptr<Launcher> prepare_programs(const Step& step) {
+std::unique_ptr<Launcher> prepare_programs(const FusedStep& step) {
   if (step.later_passes.empty()) return prepare_program(step.program);
   return std::make_unique<RowPassesLauncher>(step);
 }

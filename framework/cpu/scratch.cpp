@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "framework/base/layout.h"
+#include <tapeline/layout.h>
 
 namespace tapeline::cpu {
 namespace {

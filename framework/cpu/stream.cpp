@@ -1,6 +1,6 @@
 #include "framework/cpu/stream.h"
 
-#include "framework/tensor/kernels.h"
+#include <tapeline/runtime.h>
 
 namespace tapeline::cpu {
 
@@ -8,13 +8,13 @@ StreamOperand::StreamOperand(const KernelOperand& source)
     : operand(source),
       tiled(source.program),
       plain(source.producers.empty() && source.parts.empty() ? source.plain() : nullptr) {
-  for (const Step& step : source.producers) {
+  for (const FusedStep& step : source.producers) {
     Producer& producer = producers.emplace_back(Producer{step});
     for (const KernelOperand& input : step.inputs) producer.inputs.emplace_back(input);
     if (step.op == nullptr) {
       producer.map = std::make_shared<KernelOperand>(KernelOperand{.program = step.program});
     } else {
-      producer.make_source = (*StreamKernels::of<PixelKernel>(*step.op, kPixelKernel))(step);
+      producer.make_source = kernels<PixelKernel>().at(step.op->name())(step);
     }
     producer.outputs.emplace_back(producer.map ? *producer.map : step.outputs[0]);
   }

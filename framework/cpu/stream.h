@@ -163,4 +163,7 @@ class WholeOutput {
 
 using StreamKernel = void (*)(const StreamCall&);
 
+/// Runs a step that is a program on all threads.
+std::unique_ptr<Launcher> prepare_programs(const FusedStep& step);
+
 }  // namespace tapeline::cpu

@@ -130,6 +130,13 @@ double TaskTimes::total_seconds() const {
 
 double TaskTimes::seconds_on(int cores) const { return Simulation(cores).run(*this); }
 
+std::vector<LaunchTimes> time_tasks(int threads, const std::function<void()>& work) {
+  set_thread_count(threads);
+  TaskLog log;
+  work();
+  return log.finish();
+}
+
 void keep_least(std::vector<LaunchTimes>& log, const std::vector<LaunchTimes>& other) {
   if (std::ranges::equal(log, other, have_same_tasks, &LaunchTimes::times, &LaunchTimes::times)) {
     for (size_t launch = 0; launch < log.size(); ++launch) keep_least(log[launch].times, other[launch].times);

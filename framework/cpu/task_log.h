@@ -1,39 +1,17 @@
 #pragma once
 
-#include <tapeline/execution.h>
+#include <tapeline/task_times.h>
 
 #include <functional>
 
-// Times the tasks that many threads would share, and works out how long those would take.
+// What the thread pool and the CPU's launchers tell `time_tasks`.
 namespace tapeline::cpu {
 
-/// For the child of a fork, which has none of the pool's threads.
-void forget_threads();
-
 inline constexpr int kMaxQueues = 8;
-inline constexpr double kBarrierSeconds = 3e-6;
 
 /// The pool deals a region's tasks in turn to so many queues, so that few threads compete for each. Thread t empties
 /// queue t modulo their number, and then the next ones.
 constexpr int queue_count(int threads) { return std::clamp(threads / 8, 1, kMaxQueues); }
-
-struct TaskTimes {
-  /// Outside its regions.
-  double seconds = 0;
-  /// The tasks of each parallel loop that it ran.
-  std::vector<std::vector<TaskTimes>> regions;
-
-  /// On one core.
-  double total_seconds() const;
-  /// On ideal cores that take tasks as the pool's threads do, with a barrier after each region.
-  double seconds_on(int cores) const;
-};
-
-struct LaunchTimes {
-  /// Several for a wave, and none for the work outside kernels.
-  std::vector<KernelReport> kernels;
-  TaskTimes times;
-};
 
 /// While it exists, this thread runs the tasks of each parallel loop itself, one after another, and times them.
 class TaskLog {
@@ -70,9 +48,5 @@ class TaskLog {
   TaskTimes* running_ = &outside_;
   double start_;
 };
-
-/// Noise only adds time, so each task keeps the lesser of two measurements. Where the two logs have other tasks, the
-/// quicker one stays.
-void keep_least(std::vector<LaunchTimes>& log, const std::vector<LaunchTimes>& other);
 
 }  // namespace tapeline::cpu

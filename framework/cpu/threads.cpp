@@ -10,8 +10,8 @@
 #include <thread>
 #include <utility>
 
-#include "framework/base/float_scope.h"
-#include "framework/base/layout.h"
+#include <tapeline/layout.h>
+#include <tapeline/math.h>
 #include "framework/cpu/task_log.h"
 
 namespace tapeline {
@@ -160,7 +160,7 @@ class ThreadPool {
   }
 
   void serve(int number) {
-    const StandardFloatScope float_scope;
+    const math::StandardFloatScope float_scope;
     worker_number = number;
     // A small pool bridges the gap between two kernels, and leaves the core to the loader between steps. A large one
     // takes longer to wake, and bridges that gap too.

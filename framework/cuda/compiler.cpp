@@ -12,8 +12,7 @@
 #include <atomic>
 #include <memory>
 
-#include "framework/base/compile_progress.h"
-#include "framework/base/layout.h"
+#include <tapeline/layout.h>
 #include "framework/cuda/library.h"
 
 #define NVRTC(name) TAPELINE_IMPORT(nvrtc, name)
@@ -164,7 +163,7 @@ std::vector<std::string> compile_modules(const std::vector<std::string>& kernels
   const int64_t count = std::min(
       {total, divide_up(bytes, kMinModuleBytes), round_up(divide_up(total, kMaxKernelsPerModule), thread_count())});
   const auto report = [total](int64_t done) {
-    if (compile_progress) compile_progress(done, total);
+    if (compile_progress()) compile_progress()(done, total);
   };
   std::vector<std::string> images(count);
   std::atomic<int64_t> done = 0;

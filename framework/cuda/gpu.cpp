@@ -6,10 +6,10 @@
 #include <bit>
 #include <cstring>
 
+#include <tapeline/runtime.h>
 #include "framework/cuda/compiler.h"
 #include "framework/cuda/library.h"
 #include "framework/cuda/recipe.h"
-#include "framework/tensor/kernels.h"
 
 namespace tapeline::cuda {
 namespace {
@@ -198,14 +198,13 @@ std::function<void()> Gpu::capture(const std::function<void()>& launch) try {
   return {};  // If the capture was not the cause, the launch fails again without it.
 }
 
-bool Gpu::streams(const Op& op) const { return StreamKernels::of<RecipeWriter>(op, "cuda") != nullptr; }
+bool Gpu::streams(const Op& op) const { return has_kernel<RecipeWriter>(op); }
 
-std::unique_ptr<Launcher> Gpu::prepare(const Step& step) {
+std::unique_ptr<Launcher> Gpu::prepare(const FusedStep& step) {
   if (step.op != nullptr && !streams(*step.op)) return prepare_opaque_kernel(step, stream_);
   make_current();
   auto recipe = std::make_unique<Recipe>(*this);
-  step.op == nullptr ? add_program(*recipe, step.program)
-                     : (*StreamKernels::of<RecipeWriter>(*step.op, "cuda"))(*recipe, step);
+  step.op == nullptr ? add_program(*recipe, step.program) : kernels<RecipeWriter>().at(step.op->name())(*recipe, step);
   return recipe;
 }
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <typeindex>
 
-#include "framework/planner/runtime.h"
+#include <tapeline/runtime.h>
 
 struct CUctx_st;
 struct CUevent_st;
@@ -31,7 +31,7 @@ class Gpu : public Runtime {
   std::function<void()> capture(const std::function<void()>& launch) override;
   bool streams(const Op& op) const override;
   bool stages_inputs() const override { return true; }
-  std::unique_ptr<Launcher> prepare(const Step& step) override;
+  std::unique_ptr<Launcher> prepare(const FusedStep& step) override;
   std::unique_ptr<WaveLauncher> prepare_wave(const Wave& wave) override;
   void begin_plan() override;
 

@@ -157,7 +157,7 @@ void sum_parts(Recipe& recipe, const KernelOperand& output, int64_t outermost, i
   Tree(recipe, output, outermost, parts, at_once).sum(0, parts, 0, true, write);
 }
 
-void portable_matmul(Recipe& recipe, const Step& step) {
+void portable_matmul(Recipe& recipe, const FusedStep& step) {
   const KernelOperand &a = step.inputs[0], &b = step.inputs[1], &c = step.outputs[0];
   const int64_t matrices = a.shape[0], rows = a.shape[1], terms = a.shape[2], columns = b.shape[2];
   const DType dtype = computed_dtype(c);

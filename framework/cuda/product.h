@@ -41,6 +41,6 @@ using WriteParts = std::function<void(int64_t first, int64_t count, const View& 
 void sum_parts(Recipe& recipe, const KernelOperand& output, int64_t outermost, int64_t parts, int64_t at_once,
                const WriteParts& write);
 
-void portable_matmul(Recipe& recipe, const Step& step);
+void portable_matmul(Recipe& recipe, const FusedStep& step);
 
 }  // namespace tapeline::cuda

@@ -47,7 +47,7 @@ class Recipe : public Launcher {
   void run(const Bindings& bindings) override {
     for (const Action& action : actions_) action(bindings);
   }
-  Cost cost(const Step& /*step*/) const override { return cost_; }
+  Cost cost(const FusedStep& /*step*/) const override { return cost_; }
 
  private:
   Gpu& gpu_;
@@ -59,7 +59,7 @@ class Recipe : public Launcher {
 };
 
 /// A built-in kernel.
-using RecipeWriter = void (*)(Recipe&, const Step&);
+using RecipeWriter = void (*)(Recipe&, const FusedStep&);
 
 void add_program(Recipe& recipe, const Program& program);
 

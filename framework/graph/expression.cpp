@@ -1,6 +1,6 @@
 #include <tapeline/expression.h>
 
-#include "framework/graph/formula.h"
+#include <tapeline/formula.h>
 
 namespace tapeline {
 

@@ -1,4 +1,4 @@
-#include "framework/graph/formula.h"
+#include <tapeline/formula.h>
 
 #include <algorithm>
 #include <cmath>

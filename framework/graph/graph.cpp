@@ -1,4 +1,4 @@
-#include "framework/graph/graph.h"
+#include <tapeline/graph.h>
 
 #include <xxhash.h>
 
@@ -39,7 +39,7 @@ class Description {
       add_word(static_cast<uint64_t>(value));
     }
   }
-  void add_one(double value) { add_word(numeric::to_bits(value)); }
+  void add_one(double value) { add_word(std::bit_cast<uint64_t>(value)); }
   void add_one(const View& view) {
     add(view.buffer, view.layout.shape, view.layout.strides, view.layout.offset, view.layout.dtype);
   }
@@ -73,6 +73,18 @@ Graph::Structure Graph::structure() const {
     if (node.kind == Node::Kind::Kernel) result.attributes.push_back(node.attributes);
   }
   return result;
+}
+
+std::vector<int> Graph::results() const {
+  std::vector<bool> is_new(buffers.size());
+  for (const Node& node : nodes) {
+    for (const View& output : node.outputs) is_new[output.buffer] = is_new[output.buffer] || node.fresh;
+  }
+  std::vector<int> found;
+  for (int buffer = 0; buffer < buffers.size(); ++buffer) {
+    if (is_new[buffer] && !buffers[buffer].temporary) found.push_back(buffer);
+  }
+  return found;
 }
 
 Failures Graph::spread(Failures& of_nodes) const {

@@ -1,28 +1,12 @@
 #pragma once
 
+#include <tapeline/primitive.h>
+
 #include "framework/numeric/elementary.h"
 #include "framework/numeric/half.h"
 
-namespace tapeline {
-
-/// The scalar operations that every pointwise op is made of, by number of arguments.
-// clang-format off
-enum class Primitive : unsigned char {
-  Negate, Abs, Floor, Truncate, Sqrt, Exp, Log, Tanh, Erf, Sin, Cos, RoundFloat16, RoundBFloat16, RoundFloat32,
-  Add, Subtract, Multiply, Divide, Minimum, Maximum, Less, LessEqual, Equal, Pow,
-  Fma, Select,
-  // Where values come from: memory, the formula, the plan's numbers, or the kernel whose store this is.
-  Load, Literal, Parameter, Incoming,
-};
-// clang-format on
-
-inline constexpr int kComputingPrimitives = int(Primitive::Load);
-
-constexpr int arity(Primitive primitive) {
-  return primitive < Primitive::Add ? 1 : primitive < Primitive::Fma ? 2 : primitive < Primitive::Load ? 3 : 0;
-}
-
-namespace numeric {
+// What each primitive computes.
+namespace tapeline::numeric {
 
 template <class T>
 TAPELINE_INLINE bool is_nan(T x) {
@@ -59,5 +43,4 @@ TAPELINE_INLINE T apply(T a, T b = 0, T c = 0) {
   if constexpr (P == Primitive::Select) return a != 0 ? b : c;
 }
 
-}  // namespace numeric
-}  // namespace tapeline
+}  // namespace tapeline::numeric

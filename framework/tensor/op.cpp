@@ -1,30 +1,22 @@
-#include <tapeline/op.h>
-#include <tapeline/registry.h>
+// The registry of ops, and the way of every call: checks, autocast, the tape and the pending graph.
 
-#include "framework/tensor/call_recorder.h"
-#include "framework/tensor/kernels.h"
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/pointwise.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/tape.h"
+#include <tapeline/op.h>
+#include <tapeline/text.h>
+
+#include <list>
+
+#include "framework/autocast/op_scope.h"
+#include "framework/autograd/tape.h"
+#include "framework/engine/engine.h"
+#include "framework/engine/record.h"
 
 namespace tapeline {
 namespace {
 
-/// Never destroyed, because its entries may hold code of plugins, and plans point to them.
-Registry<Op>& ops() {
-  static auto* registry = new Registry<Op>("op");
-  return *registry;
-}
-
-/// Built-in ops whose names version 0.1.0 left free. A user's op may still take such a name, and is then found first.
-constexpr std::array<std::string_view, 8> kNewerNames = {
-    "adaptive_avg_pool", "cumsum", "gather", "index_select", "one_hot", "pixel_shuffle", "scaled_dot_product_attention",
-    "scatter_add"};
-
-Registry<Op>& newer_ops() {
-  static auto* registry = new Registry<Op>("op");
-  return *registry;
+/// They are never destroyed, because they may hold code of plugins, and plans point to them.
+std::map<std::string, const Op*, std::less<>>& ops() {
+  static auto* by_name = new std::map<std::string, const Op*, std::less<>>;
+  return *by_name;
 }
 
 std::vector<Tensor> call_opaque(const Op& op, const std::vector<Tensor>& inputs, const Options& options) {
@@ -101,41 +93,19 @@ std::vector<Tensor> call_op(const Op& op, std::vector<Operand> inputs, const Opt
     if (!out.defined() && (definition.autocast_inputs < 0 || i < definition.autocast_inputs))
       castable.push_back(&inputs[i].tensor);
   }
-  if (CallRecorder* recorder = CallRecorder::current) {
-    if (!out.defined()) return recorder->call(op, inputs, options);
-    recorder->overwritten(op.name());
+  if (Capture* capture = current_capture) {
+    if (out.defined()) {
+      capture->tensor_overwritten(op.name());
+    } else if (std::vector<Tensor> results = capture->op_called(op, inputs, options); !results.empty()) {
+      return results;
+    }
   }
   const OpScope scope(op, castable);
   if (definition.expression) return {call_pointwise(op, std::move(inputs), options, out)};
   return call_on_tensors(op, inputs, options);
 }
 
-class OpaqueLauncher : public Launcher {
- public:
-  OpaqueLauncher(const Step& step, void* stream) : step_(step), stream_(stream) {}
-
-  void run(const Bindings& bindings) override {
-    const auto bind = [&](const std::vector<KernelOperand>& operands) {
-      std::vector<TensorData> tensors;
-      for (const KernelOperand& operand : operands) {
-        tensors.push_back({bindings.address(*operand.plain()), operand.shape, operand.dtype});
-      }
-      return tensors;
-    };
-    const auto& call = step_.attributes.as<OpaqueCall>();
-    (*call.kernel)({bind(step_.inputs), bind(step_.outputs), call.options, stream_});
-  }
-
- private:
-  const Step& step_;
-  void* stream_;
-};
-
 }  // namespace
-
-std::unique_ptr<Launcher> prepare_opaque_kernel(const Step& step, void* stream) {
-  return std::make_unique<OpaqueLauncher>(step, stream);
-}
 
 void TensorData::expect(DType wanted) const {
   TAPELINE_CHECK(dtype == wanted, "a kernel took a {} tensor for {}", to_string(dtype), to_string(wanted));
@@ -149,47 +119,40 @@ std::vector<Tensor> Op::call(const std::vector<Operand>& inputs, const Options& 
   return call_op(*this, inputs, options, {});
 }
 
-Op StreamKernels::make_op(OpDefinition definition, const StreamKernels* kernels) {
-  const std::string name = definition.name;
-  if (name.empty()) fail<InputError>("an op needs a name");
-  if (!!definition.expression + !!definition.composition + !!definition.shape_rule > 1) {
-    fail<InputError>("the op '{}' may have only one of an expression, a composition and a shape rule", name);
+Op::Op(OpDefinition definition) : definition_(std::move(definition)) {
+  const OpDefinition& own = definition_;
+  if (own.name.empty()) fail<InputError>("an op needs a name");
+  if (!!own.expression + !!own.composition + !!own.shape_rule > 1) {
+    fail<InputError>("the op '{}' may have only one of an expression, a composition and a shape rule", own.name);
   }
-  if (definition.expression && definition.gradient)
-    fail<InputError>("the op '{}' has an expression, so it takes a `derivative` and no `gradient`", name);
-  if (!definition.kernels.empty() && !definition.shape_rule)
-    fail<InputError>("the op '{}' has kernels but no shape rule", name);
-  if (definition.expression || definition.composition) definition.deterministic = true;
-  Op op;
-  op.definition_ = std::move(definition);
-  op.stream_kernels_ = kernels;
-  return op;
-}
-
-const Op& StreamKernels::register_op(OpDefinition definition, StreamKernels kernels) {
-  const std::string name = definition.name;
-  Registry<Op>& registry = std::ranges::count(kNewerNames, name) > 0 ? newer_ops() : ops();
-  return registry.add(name, make_op(std::move(definition), new StreamKernels(std::move(kernels))));
+  if (own.expression && own.gradient)
+    fail<InputError>("the op '{}' has an expression, so it takes a `derivative` and no `gradient`", own.name);
+  if (!own.kernels.empty() && !own.shape_rule) fail<InputError>("the op '{}' has kernels but no shape rule", own.name);
+  if (own.expression || own.composition) definition_.deterministic = true;
 }
 
 const Op& register_op(OpDefinition definition) {
-  const std::string name = definition.name;
-  return ops().add(name, StreamKernels::make_op(std::move(definition), nullptr));
+  static auto* all = new std::list<Op>;
+  const Op* const earlier = has_op(definition.name) ? &find_op(definition.name) : nullptr;
+  if (earlier != nullptr && earlier->definition().is_built_in == definition.is_built_in)
+    fail<InputError>("the op name '{}' is already taken", definition.name);
+  const Op& op = all->emplace_back(std::move(definition));
+  if (earlier == nullptr || earlier->definition().is_built_in) ops()[op.name()] = &op;
+  return op;
 }
 
 const Op& find_op(std::string_view name) {
-  return (!ops().has(name) && newer_ops().has(name) ? newer_ops() : ops()).at(name);
+  if (const auto found = ops().find(name); found != ops().end()) return *found->second;
+  std::vector<std::string> known;
+  for (const auto& entry : ops()) known.push_back(entry.first);
+  fail<InputError>("there is no op '{}' (known: {})", name, join(known, ", "));
 }
 
-bool has_op(std::string_view name) { return ops().has(name) || newer_ops().has(name); }
+bool has_op(std::string_view name) { return ops().contains(name); }
 
 std::vector<const Op*> registered_ops() {
   std::vector<const Op*> result;
-  for (const auto& entry : ops().entries()) result.push_back(&entry.second);
-  for (const auto& entry : newer_ops().entries()) {
-    if (!ops().has(entry.first)) result.push_back(&entry.second);
-  }
-  std::ranges::sort(result, {}, &Op::name);
+  for (const auto& entry : ops()) result.push_back(entry.second);
   return result;
 }
 

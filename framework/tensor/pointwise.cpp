@@ -1,9 +1,8 @@
-#include "framework/tensor/pointwise.h"
+#include "framework/engine/record.h"
 
-#include "framework/graph/formula.h"
+#include <tapeline/formula.h>
+#include "framework/autograd/tape.h"
 #include "framework/numeric/half.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/tape.h"
 
 namespace tapeline {
 namespace {

@@ -9,8 +9,6 @@
 #include <nlohmann/json.hpp>
 #include <ostream>
 
-#include "framework/tensor/safetensors_format.h"
-
 namespace tapeline {
 namespace {
 

@@ -4,11 +4,10 @@
 
 #include <numeric>
 
-#include "framework/tensor/call_recorder.h"
-#include "framework/tensor/engine.h"
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/tape.h"
+#include "framework/autocast/op_scope.h"
+#include "framework/autograd/tape.h"
+#include "framework/engine/engine.h"
+#include "framework/engine/record.h"
 
 namespace tapeline {
 namespace {
@@ -21,8 +20,8 @@ Tensor taped_copy(std::string_view name, const Tensor& source, DType dtype, cons
   const OpScope scope(name);
   Tensor result = copy_as(source, Layout::dense(source.shape(), dtype, order));
   record_gradient(result, {source}, {}, pass_gradient);
-  if (CallRecorder* recorder = CallRecorder::current)
-    dtype == source.dtype() ? recorder->copied(source, result) : recorder->made("cast", source, result, {});
+  if (Capture* capture = current_capture)
+    dtype == source.dtype() ? capture->tensor_copied(source, result) : capture->tensor_made("cast", source, result, {});
   return result;
 }
 
@@ -30,7 +29,7 @@ Tensor filled(const Layout& layout, double value, Engine& engine) {
   const OpScope scope("fill");
   Tensor result = allocate_tensor(layout, engine);
   copy_into(result, value, Write::Fresh);
-  if (CallRecorder* recorder = CallRecorder::current) recorder->made("full", {}, result, {{"value", value}});
+  if (Capture* capture = current_capture) capture->tensor_made("full", {}, result, {{"value", value}});
   return result;
 }
 
@@ -38,7 +37,7 @@ const Tensor& overwrite(std::string_view name, const Tensor& target, const Opera
   const OpScope scope(name);
   TAPELINE_CHECK(!needs_tape({target, source.tensor}),
                  "{}: writing in place has no gradient; use a NoGradScope, or detach", name);
-  if (CallRecorder* recorder = CallRecorder::current) recorder->overwritten(name);
+  if (Capture* capture = current_capture) capture->tensor_overwritten(name);
   copy_into(target, source, Write::InPlace);
   return target;
 }
@@ -60,6 +59,8 @@ Tensor TensorState::make(std::shared_ptr<Storage> storage, const Layout& layout)
   tensor.state_ = std::make_shared<TensorState>(TensorState{std::move(storage), layout});
   return tensor;
 }
+
+const Layout& layout_of(const Tensor& tensor) { return TensorState::of(tensor).layout; }
 
 Engine& engine_of(const Tensor& tensor) { return TensorState::of(tensor).storage->buffer->engine; }
 
@@ -109,7 +110,6 @@ double Tensor::item() const {
 void Tensor::read_bytes(std::span<std::byte> bytes) const {
   TAPELINE_CHECK(bytes.size() == numel() * size_of(dtype()), "read_bytes: {} bytes are not the size of {} {}",
                  bytes.size(), to_string(dtype()), to_string(shape()));
-  if (CallRecorder* recorder = CallRecorder::current) recorder->values_read();
   const Tensor dense = detach().contiguous();
   engine_of(dense).download(bytes, *dense.state_->storage->buffer, layout_of(dense).offset * size_of(dtype()));
 }
@@ -163,7 +163,7 @@ Tensor arange(int64_t count, DType dtype, const Device& device) {
   const Tensor result = dtype == DType::Float32
                             ? Tensor::from(std::vector<float>(values.begin(), values.end()), {count}, device)
                             : Tensor::from(values, {count}, device);
-  if (CallRecorder* recorder = CallRecorder::current) recorder->made("arange", {}, result, {});
+  if (Capture* capture = current_capture) capture->tensor_made("arange", {}, result, {});
   return result.to(dtype);
 }
 

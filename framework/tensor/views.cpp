@@ -1,9 +1,9 @@
 #include <tapeline/tensor.h>
 
-#include "framework/tensor/call_recorder.h"
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
-#include "framework/tensor/tape.h"
+#include "framework/autocast/op_scope.h"
+#include "framework/autograd/tape.h"
+#include "framework/engine/engine.h"
+#include "framework/engine/record.h"
 
 namespace tapeline {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 template <class Undo>
 Tensor taped_view(const char* name, const Tensor& base, const Layout& layout, const Shape& arguments, Undo undo) {
   Tensor view = restrided(base, layout);
-  if (CallRecorder* recorder = CallRecorder::current) recorder->made(name, base, view, {{"arguments", arguments}});
+  if (Capture* capture = current_capture) capture->tensor_made(name, base, view, {{"arguments", arguments}});
   if (grad_enabled() && base.requires_grad()) {
     const OpScope scope(name);
     record_gradient(view, {base}, {},
@@ -25,7 +25,7 @@ Tensor taped_view(const char* name, const Tensor& base, const Layout& layout, co
 
 Tensor Tensor::detach() const {
   Tensor view = restrided(*this, layout_of(*this));
-  if (CallRecorder* recorder = CallRecorder::current) recorder->copied(*this, view);
+  if (Capture* capture = current_capture) capture->tensor_copied(*this, view);
   return view;
 }
 

@@ -2,12 +2,12 @@
 
 #include <tapeline/execution.h>
 
-#include "framework/graph/graph.h"
+#include <tapeline/backend.h>
 #include "framework/xla/stablehlo.h"
 
 namespace tapeline::xla {
 
-/// One kernel node, as its op's XLA form sees it. That form is the op's stream kernel for the device type "xla".
+/// One kernel node, as its op's XLA form sees it. The forms are in `kernels<Form>()`.
 struct Call {
   const Attributes& attributes;
   /// In their own dtypes.

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "framework/base/layout.h"
+#include <tapeline/layout.h>
 #include "framework/xla/stablehlo.h"
 
 namespace tapeline::xla {

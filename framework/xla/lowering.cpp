@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "framework/tensor/kernels.h"
+#include <tapeline/runtime.h>
 #include "framework/xla/call.h"
 #include "framework/xla/contents.h"
 
@@ -157,8 +157,7 @@ class Lowering {
   }
 
   Values kernel_results(const Node& node) {
-    const Form* form = StreamKernels::of<Form>(*node.op, "xla");
-    if (form == nullptr) {
+    if (!has_form(*node.op)) {
       fail<InputError>(
           "the op '{}' has no XLA form: XLA cannot call a kernel, so write it as an expression or a composition",
           node.op->name());
@@ -167,7 +166,7 @@ class Lowering {
     for (const Term& term : node.inputs)
       call.inputs.push_back(evaluate(term, natural_order(term.shape.size()), node.wide, term.dtype));
     for (const View& output : node.outputs) call.result_shapes.push_back(output.layout.shape);
-    (*form)(call);
+    kernels<Form>().at(node.op->name())(call);
     return call.results;
   }
 
@@ -210,7 +209,7 @@ class Lowering {
 
 }  // namespace
 
-bool has_form(const Op& op) { return StreamKernels::of<Form>(op, "xla") != nullptr; }
+bool has_form(const Op& op) { return has_kernel<Form>(op); }
 
 std::vector<bool> needed_nodes(const Graph& graph) {
   std::vector<bool> needed(graph.nodes.size()), is_read(graph.buffers.size());

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "framework/graph/graph.h"
+#include <tapeline/graph.h>
 
 namespace tapeline::xla {
 

@@ -6,7 +6,7 @@
 #include <chrono>
 #include <list>
 
-#include "framework/graph/backend.h"
+#include <tapeline/backend.h>
 #include "framework/xla/lowering.h"
 #include "framework/xla/plugin.h"
 

@@ -7,8 +7,8 @@
 #include <cmath>
 #include <limits>
 
-#include "framework/base/layout.h"
-#include "framework/graph/backend.h"
+#include <tapeline/backend.h>
+#include <tapeline/layout.h>
 #include "ops/check/arrays.h"
 
 namespace tapeline {

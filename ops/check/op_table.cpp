@@ -1,6 +1,6 @@
 // The table, and its ops that take or move one element at a time.
 
-#include "ops/check/op_table.h"
+#include <tapeline/op_check.h>
 
 #include <tapeline/math.h>
 #include <tapeline/op.h>
@@ -9,7 +9,7 @@
 #include <bit>
 #include <cmath>
 
-#include "framework/base/layout.h"
+#include <tapeline/layout.h>
 #include "framework/numeric/digest.h"
 #include "framework/numeric/philox.h"
 #include "ops/check/table_parts.h"

@@ -8,8 +8,8 @@
 #include <cmath>
 #include <numeric>
 
+#include <tapeline/op_check.h>
 #include "framework/cuda/kernel.h"
-#include "ops/check/op_table.h"
 #include "tests/cuda/doubles/machine.h"
 #include "tests/cuda/support.h"
 
@@ -241,7 +241,7 @@ TEST(CudaKernels, RunACustomExpression) {
 
 /// Copies bytes that lie in any layout, and gives their sum if asked, with a program made by hand.
 void copy_bytes(Runtime& gpu, void* source, const Layout& layout, void* target, void* sum = nullptr) {
-  Step step;
+  FusedStep step;
   step.program = {.count = layout.shape.product(), .loads = {{0, layout}}};
   const int value = step.program.formula.add(Instruction{Primitive::Load});
   step.program.stores = {{value, {1, Layout::dense({step.program.count}, DType::UInt8)}}};

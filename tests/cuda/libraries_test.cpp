@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "ops/conv/cudnn_cuda.h"
+#include "ops/kernels/cuda/conv.h"
 #include "tests/cuda/support.h"
 #include "tests/train/project.h"
 
@@ -38,7 +38,7 @@ ConvGeometry geometry_of(const Shape& input, const Shape& weight, const ConvOpti
 
 #if CUDNN_VERSION >= 90800
 /// cuDNN can plan for a GPU that is only described to it. These are the figures of a T4, an A100 and an H100.
-cuda::PlanSearch search_for(int architecture) {
+cuda::EngineSearch search_for(int architecture) {
   const auto of = [&](int turing, int ampere, int hopper) {
     return architecture == 75 ? turing : architecture == 80 ? ampere : hopper;
   };
@@ -56,7 +56,7 @@ cuda::PlanSearch search_for(int architecture) {
       cuda::Descriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
           .set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, std::span(text.c_str(), text.size() + 1))
           .finalize();
-  return cuda::PlanSearch([gpu](cuda::Descriptor& descriptor) {
+  return cuda::EngineSearch([gpu](cuda::Descriptor& descriptor) {
     if (descriptor.type() == CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
       descriptor.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, {gpu});
     if (descriptor.type() == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
@@ -65,7 +65,7 @@ cuda::PlanSearch search_for(int architecture) {
 }
 
 /// Whether it has the engine that covers everything, and is slow for most.
-bool is_reference(const cuda::ConvPlan& plan) {
+bool is_reference(const cuda::CudnnEngine& plan) {
   std::string text(1 << 16, 0);
   int64_t count = 0;
   CUDNN(cudnnBackendGetAttribute)
@@ -91,14 +91,14 @@ TEST(RealCudnn, HasDeterministicPlansForDescribedGpus) {
       geometry_of({1, 9, 8, 7, 4}, {2, 3, 1, 4, 5}, {.stride = {2, 1, 3}, .padding = {0, 1, 2}}),
       geometry_of({3, 50, 4}, {5, 4, 7}, {.stride = {2}, .padding = {3}, .dilation = {3}})};
   for (const int architecture : {75, 80, 90}) {
-    cuda::PlanSearch search = search_for(architecture);
+    cuda::EngineSearch search = search_for(architecture);
     for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float32, DType::Float64}) {
       if (dtype == DType::BFloat16 && architecture < 80) continue;
       const auto expect_plan = [&](const Problem& problem, bool is_usual) {
         SCOPED_TRACE(fmt::format("sm_{} {} {} by {}, result {}", architecture, to_string(dtype),
                                  to_string(problem.geometry.input_shape), to_string(problem.geometry.weight_shape),
                                  static_cast<int>(problem.result)));
-        const std::vector<cuda::ConvPlan> plans = search.find(problem, 1);
+        const std::vector<cuda::CudnnEngine> plans = search.find(problem, 1);
         ASSERT_EQ(plans.size(), 1);
         EXPECT_FALSE(is_usual && is_reference(plans[0]));
       };
@@ -119,7 +119,7 @@ TEST(RealCudnn, HasDeterministicPlansForDescribedGpus) {
 
 TEST(RealCudnn, TakesOurAddressesAndExplainsAFailure) {
   skip_without(cuda::cudnn);
-  const cuda::ConvPlan plan = search_for(90).find({geometry_of({2, 8, 8, 8}, {3, 3, 8, 8}, {})}, 1).at(0);
+  const cuda::CudnnEngine plan = search_for(90).find({geometry_of({2, 8, 8, 8}, {3, 3, 8, 8}, {})}, 1).at(0);
   alignas(256) std::array<std::byte, 1024> memory{};
   // Only the last call needs the handle.
   EXPECT_THAT(([&] {
@@ -133,7 +133,7 @@ TEST(RealCudnn, TakesOurAddressesAndExplainsAFailure) {
 
 TEST(RealCudnn, IsSparedVastTensors) {
   const ConvGeometry vast = geometry_of({4, 256, 256, 256, 32}, {1, 1, 1, 32, 2}, {});
-  EXPECT_THAT([&] { cuda::PlanSearch({}).find({vast}, 1); },
+  EXPECT_THAT([&] { cuda::EngineSearch({}).find({vast}, 1); },
               testing::ThrowsMessage<InputError>(HasSubstr("micro_batch_size")));
 }
 

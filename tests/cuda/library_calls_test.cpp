@@ -7,7 +7,7 @@
 #include <cmath>
 #include <utility>
 
-#include "framework/tensor/settings.h"
+#include <tapeline/execution.h>
 #include "tests/cuda/doubles/cudnn.h"
 #include "tests/cuda/doubles/machine.h"
 #include "tests/cuda/support.h"

@@ -5,9 +5,9 @@
 #include <mutex>
 #include <sstream>
 
+#include <tapeline/execution.h>
+#include <tapeline/op_check.h>
 #include "framework/cuda/compiler.h"
-#include "framework/tensor/settings.h"
-#include "ops/check/op_table.h"
 #include "tests/cuda/doubles/machine.h"
 #include "tests/cuda/support.h"
 #include "tests/train/project.h"

@@ -5,8 +5,8 @@
 #include <tapeline/predictor.h>
 #include <tapeline/random.h>
 
+#include <tapeline/execution.h>
 #include "framework/cuda/product.h"
-#include "framework/tensor/settings.h"
 #include "tests/cuda/support.h"
 #include "tests/train/project.h"
 

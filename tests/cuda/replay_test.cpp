@@ -1,8 +1,8 @@
 // Graphs, the two streams and the counts of a plan, against the driver's double.
 #include <tapeline/op.h>
 
+#include <tapeline/capture.h>
 #include "framework/cuda/gpu.h"
-#include "framework/tensor/dry_run.h"
 #include "tests/cuda/doubles/machine.h"
 #include "tests/cuda/support.h"
 

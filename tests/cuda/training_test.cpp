@@ -129,7 +129,7 @@ TEST_F(CudaTraining, SavesEachStepsOwnStateAndStopsWhereItShould) {
   EXPECT_EQ(resume("stopped", quick).fingerprint, whole.back());
   EXPECT_EQ(verify_run(root / "run").equal_steps, 6);
 
-  // Step 3 is under way by then, and is logged although step 4 cannot start.
+  // FusedStep 3 is under way by then, and is logged although step 4 cannot start.
   recorder.on_step = [](int64_t step) { machine().launch_status = step == 2 ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS; };
   EXPECT_THROW(run("failed", quick), SystemError);
   EXPECT_EQ(fingerprints(root / "failed"), Strings(whole.begin(), whole.begin() + 3));

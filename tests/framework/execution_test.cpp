@@ -2,9 +2,9 @@
 
 #include <tapeline/random.h>
 
-#include "framework/planner/memory_planner.h"
-#include "framework/tensor/dry_run.h"
-#include "framework/tensor/engine.h"
+#include <tapeline/capture.h>
+#include "framework/engine/engine.h"
+#include "framework/executor/memory.h"
 #include "tests/framework/outside_device.h"
 #include "tests/framework/support.h"
 

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <tapeline/op.h>
+#include <tapeline/backend.h>
 
 #include <set>
-
-#include "framework/graph/backend.h"
 
 namespace tapeline {
 

@@ -2,7 +2,7 @@
 
 #include <sstream>
 
-#include "framework/tensor/safetensors_format.h"
+#include <tapeline/safetensors.h>
 
 namespace tapeline {
 

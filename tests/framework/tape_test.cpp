@@ -3,7 +3,7 @@
 #include <thread>
 
 #include <set>
-#include "framework/tensor/tensor_state.h"
+#include "framework/engine/tensor_state.h"
 
 #include "tests/framework/support.h"
 

@@ -5,7 +5,7 @@
 #include <future>
 #include <thread>
 
-#include "framework/tensor/settings.h"
+#include <tapeline/execution.h>
 #include "tests/framework/support.h"
 
 namespace tapeline {

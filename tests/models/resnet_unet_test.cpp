@@ -7,7 +7,7 @@
 #include <set>
 #include <sstream>
 
-#include "framework/tensor/dry_run.h"
+#include <tapeline/capture.h>
 #include "tests/framework/support.h"
 
 namespace tapeline {

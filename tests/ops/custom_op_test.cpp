@@ -4,6 +4,7 @@
 #include <tapeline/op_check.h>
 #include <tapeline/random.h>
 
+#include <cstring>
 #include "tests/framework/outside_device.h"
 #include "tests/framework/support.h"
 
@@ -211,8 +212,33 @@ TEST_F(CustomOp, AutocastReachesThePartsOfACompositionWithoutAPolicy) {
   EXPECT_EQ(on_labels({ones({2}, DType::Int16)}).dtype(), DType::Float32);
 }
 
+TEST_F(CustomOp, MayTakeAndGiveEveryDtype) {
+  const Op& copy = register_op({
+      .name = "test_copy_twice",
+      .deterministic = true,
+      .shape_rule =
+          [](const std::vector<TensorSpec>& x, const Options&) {
+            return std::vector{x[0], x[0]};
+          },
+      .kernels = {{"cpu",
+                   [](const KernelCall& call) {
+                     for (const TensorData& output : call.outputs)
+                       std::memcpy(output.data, call.inputs[0].data, output.shape.product() * size_of(output.dtype));
+                   }}},
+  });
+  for (const bool fused : {true, false}) {
+    set_fusion({.enabled = fused});
+    for (int dtype = 0; dtype <= static_cast<int>(DType::Float64); ++dtype) {
+      const Tensor x = vector_of({1, 0, 1}, static_cast<DType>(dtype));
+      const Tensor kept = copy({x}), passed_on = copy.call({x})[1] * 2.5;
+      EXPECT_TRUE(kept.dtype() == x.dtype() && values(kept) == values(x)) << to_string(x.dtype());
+      EXPECT_EQ(values(passed_on), (Values{2.5, 0, 2.5})) << to_string(x.dtype());
+    }
+  }
+}
+
 // In a process of its own, since the name stays taken.
-TEST(CustomOpDeathTest, MayTakeANameThatTheFirstReleaseLeftFree) {
+TEST(CustomOpDeathTest, MayTakeTheNameOfABuiltInOne) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto both_work = [] {
     register_op(doubling("cumsum"));
@@ -296,7 +322,7 @@ TEST_F(CustomOp, ExplainsMisuse) {
   Tensor lost;
   expect_errors({{"'test_without_gradient' has no gradient", [&] { without_gradient({x}).backward(); }},
                  {"'test_without_derivative' has no gradient", [&] { without_derivative({x}).backward(); }},
-                 {"'relu' is already taken", [] { register_op(doubling("relu")); }},
+                 {"'test_cube' is already taken", [] { register_op(doubling("test_cube")); }},
                  {"no op 'cube'", [] { find_op("cube"); }},
                  {"takes 1 inputs, not 2",
                   [&] {

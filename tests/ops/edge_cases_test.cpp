@@ -64,7 +64,7 @@ TEST(NotFinite, ValuesSpreadAsInPyTorch) {
               {"a constant's norm", holds(instance_norm(full({1, 1, 3}, 1e6)), {0, 0, 0})}});
 }
 
-TEST(Losses, AreZeroWithNothingScoredAndNanForAWrongLabel) {
+TEST(Losses, AreZeroWithNothingScoredAndRefuseAWrongLabel) {
   for (const auto& entry : losses().entries()) {
     const Loss loss = entry.second({});
     const Tensor logits = vector_of({1, -2, 0.5, 3}).reshape({1, 2, 2}).set_requires_grad();
@@ -74,8 +74,9 @@ TEST(Losses, AreZeroWithNothingScoredAndNanForAWrongLabel) {
     const Tensor ignored = with_labels(kIgnoreIndex, kIgnoreIndex);
     ignored.backward();
     expect_all({{entry.first + " of nothing", holds(ignored, {0}) && holds(logits.grad(), {0, 0, 0, 0})},
-                {entry.first + " prefers the right label", with_labels(0, 1).item() < with_labels(1, 0).item()},
-                {entry.first + " of no class", holds(with_labels(0, 2), {NAN})}});
+                {entry.first + " prefers the right label", with_labels(0, 1).item() < with_labels(1, 0).item()}});
+    expect_errors<InputError>({{"the label 2 is no class: the classes are 0 to 1", [&] { with_labels(0, 2).item(); }},
+                               {"the label -1 is no class", [&] { with_labels(-1, 2).item(); }}});
   }
   const Tensor logits = ones({1, 2, 3});
   expect_errors({{"cross_entropy: logits [1, 2, 3] do not go with labels [1, 2]",
@@ -114,6 +115,22 @@ bool sees_every_bit(DType dtype) {
     bits[place] = 0;
   }
   return true;
+}
+
+using WrongLabels = EngineTest;
+
+TEST_F(WrongLabels, AreNamedInOrderAndLeaveNoGradient) {
+  std::vector<float> labels(100000);
+  labels[40000] = 0.5;
+  labels[99999] = NAN;
+  for (const bool fused : {true, false}) {
+    set_fusion({.enabled = fused});
+    const Tensor logits = zeros({1, 2, 100000}).set_requires_grad();
+    cross_entropy(logits, Tensor::from(labels, {1, 100000})).backward();
+    expect_errors({{"the label 0.5 is no class", evaluate}, {"the label 0.5", [&] { values(logits.grad()); }}});
+  }
+  EXPECT_EQ(cross_entropy(zeros({1, 2}), full({1}, 255), {}, 255).item(), 0);
+  expect_errors({{"-100 is no class", [] { cross_entropy(zeros({1, 2}), full({1}, kIgnoreIndex), {}, 255).item(); }}});
 }
 
 TEST(Fingerprint, SeesEveryBitButThoseOfANan) {

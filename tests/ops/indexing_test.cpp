@@ -60,10 +60,9 @@ TEST(Indexing, ReachesPastWhatFloat32CanCount) {
   EXPECT_EQ(cumsum(ones({kLength}), 0).select(0, -1).item(), kLength);
 }
 
-TEST(Indexing, OneHotLeavesOutIgnoredLabelsAndMarksWrongOnes) {
-  const Values rows = values(one_hot(index_of({1, kIgnoreIndex, 2, -1}), 2));
-  EXPECT_EQ(Values(rows.begin(), rows.begin() + 4), Values({0, 1, 0, 0}));
-  EXPECT_TRUE(std::all_of(rows.begin() + 4, rows.end(), [](double value) { return std::isnan(value); }));
+TEST(Indexing, OneHotLeavesOutIgnoredLabelsAndRefusesWrongOnes) {
+  EXPECT_EQ(values(one_hot(index_of({1, kIgnoreIndex}), 2)), Values({0, 1, 0, 0}));
+  expect_errors<InputError>({{"the label 2 is no class", [] { values(one_hot(index_of({1, 2, -1}), 2)); }}});
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "ops/check/op_table.h"
+#include <tapeline/op_check.h>
 
 #include "tests/framework/outside_device.h"
 #include "tests/framework/support.h"

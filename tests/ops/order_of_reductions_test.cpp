@@ -1,6 +1,6 @@
 // Sums against plain loops that restate docs/order-of-sums.md, bit for bit, however the terms lie in memory.
 
-#include "framework/base/layout.h"
+#include <tapeline/layout.h>
 #include "tests/ops/order.h"
 
 namespace tapeline {

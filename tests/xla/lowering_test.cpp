@@ -3,11 +3,11 @@
 #include <tapeline/op.h>
 #include <tapeline/random.h>
 
-#include "framework/base/layout.h"
-#include "framework/tensor/dry_run.h"
-#include "framework/tensor/engine.h"
+#include <tapeline/capture.h>
+#include <tapeline/layout.h>
+#include <tapeline/op_check.h>
+#include "framework/engine/engine.h"
 #include "framework/xla/lowering.h"
-#include "ops/check/op_table.h"
 #include "tests/framework/support.h"
 #include "tests/xla/support.h"
 
@@ -47,13 +47,14 @@ void expect_cpu_values(const Computation& compute, double tolerance = 0) {
 }
 
 std::string text_of(const std::function<Tensor()>& record) {
-  std::string text;
+  struct Lowering : Capture {
+    Lowering() : Capture(Mode::Dry) {}
+    void run_graph(Executable& /*executable*/, const tapeline::Run& run) override { text = xla::lower(run.graph).text; }
+    std::string text;
+  } lowering;
   Tensor result;
-  dry_run([&] {
-    Author::current()->inspect = [&](const Graph& graph, const auto&) { text = xla::lower(graph).text; };
-    result = record();
-  });
-  return text;
+  lowering.watch([&] { result = record(); });
+  return lowering.text;
 }
 
 Tensor counting(const Shape& shape, const Device& device) {

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "framework/base/compile_progress.h"
+#include <tapeline/execution.h>
 #include "train/imaging/tasks/task.h"
 
 namespace tapeline::cli {
@@ -52,14 +52,14 @@ std::string Console::Pace::describe(double done, double total, const char* unit)
   return done < total ? fmt::format("  {}  {} left", speed, format_duration((total - done) / rate)) : "  " + speed;
 }
 
-Console::Console() : outer_compile_progress_(compile_progress) {
+Console::Console() : outer_compile_progress_(compile_progress()) {
   const char* terminal = std::getenv("TERM");
   on_terminal_ = ::isatty(STDERR_FILENO) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
-  if (on_terminal_) compile_progress = [this](int64_t done, int64_t total) { compiled(done, total); };
+  if (on_terminal_) compile_progress() = [this](int64_t done, int64_t total) { compiled(done, total); };
 }
 
 Console::~Console() {
-  compile_progress = std::move(outer_compile_progress_);
+  compile_progress() = std::move(outer_compile_progress_);
   clear_bar();
 }
 

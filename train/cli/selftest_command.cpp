@@ -11,7 +11,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "ops/check/op_table.h"
+#include <tapeline/op_check.h>
 #include "train/cli/command.h"
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
@@ -31,13 +31,13 @@ struct Training {
   /// Of a loss, relative to the CPU's.
   double tolerance;
 
-  struct Step {
+  struct Outcome {
     double loss;
     std::string fingerprint;
-    bool operator==(const Step&) const = default;
+    bool operator==(const Outcome&) const = default;
   };
 
-  std::vector<Step> run(const Device& device, FusionOptions fusion_options = {}, bool repeatable = true) const {
+  std::vector<Outcome> run(const Device& device, FusionOptions fusion_options = {}, bool repeatable = true) const {
     const EngineSettings settings(fusion_options, repeatable);
     const RandomScope random(RandomStream(0, "selftest"));
     const AutocastOptions casts = autocast_options({.dtype = precision}, device);
@@ -45,8 +45,8 @@ struct Training {
     net.to(device);
     Sgd optimizer(net.parameters(), {.lr = 0.05, .momentum = 0.9});
     GradScaler scaler({.enabled = casts.dtype == DType::Float16, .init_scale = 1024}, device);
-    std::vector<Step> steps(4);
-    for (Step& step : steps) {
+    std::vector<Outcome> steps(4);
+    for (Outcome& step : steps) {
       const Tensor x = randn(batch, DType::Float32, device);
       const Tensor labels = gt(x.select(1, 0), 0).to(DType::Int16);
       const Tensor loss = [&] {
@@ -68,8 +68,8 @@ struct Training {
 
   Failures check(const Device& device) const {
     Failures failures;
-    const std::vector<Step> expected = run({}), found = run(device);
-    const auto compare = [&](const std::vector<Step>& steps, double allowed, const char* how) {
+    const std::vector<Outcome> expected = run({}), found = run(device);
+    const auto compare = [&](const std::vector<Outcome>& steps, double allowed, const char* how) {
       for (size_t i = 0; i < steps.size(); ++i) {
         if (std::abs(steps[i].loss - expected[i].loss) <= allowed * expected[i].loss) continue;
         failures.push_back(fmt::format("{}{}: the loss of step {} is {}, and {} on the CPU", name, how, i + 1,
@@ -85,7 +85,7 @@ struct Training {
   }
 
   Failures check_portable(const Device& device) const {
-    const std::vector<Step> expected = run({}), found = run(device);
+    const std::vector<Outcome> expected = run({}), found = run(device);
     const auto step = std::ranges::mismatch(found, expected).in1 - found.begin();
     if (step == std::ssize(found)) return {};
     return {fmt::format("{} with portable bits: step {} has the fingerprint {}, and {} on the CPU", name, step + 1,

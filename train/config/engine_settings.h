@@ -4,7 +4,7 @@
 #include <tapeline/config.h>
 #include <tapeline/device.h>
 
-#include "framework/tensor/settings.h"
+#include <tapeline/execution.h>
 
 namespace tapeline {
 

@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "framework/tensor/tensor_state.h"
+#include <tapeline/layout.h>
 
 namespace tapeline {
 namespace {
@@ -16,7 +16,7 @@ class Total {
   void add(const PassResult& pass) {
     result_.loss = result_.loss.defined() ? result_.loss + pass.loss : pass.loss;
     for (const auto& [running, observed, momentum] : pass.statistics) {
-      const auto [place, is_new] = places_.try_emplace(&TensorState::of(running), result_.statistics.size());
+      const auto [place, is_new] = places_.try_emplace(running.identity(), result_.statistics.size());
       if (is_new) result_.statistics.push_back({running, running, 1});
       Tensor& moved = result_.statistics[place->second].observed;
       moved = lerp(moved, observed, momentum);
@@ -26,7 +26,7 @@ class Total {
 
  private:
   PassResult result_;
-  std::map<const TensorState*, size_t> places_;
+  std::map<const void*, size_t> places_;
 };
 
 Tensor pack(const PassResult& result) {
@@ -126,9 +126,11 @@ PassResult Accumulator::run_shared(const std::function<PassResult()>& pass) {
   int64_t offset = 0;
   for (size_t index = 0; index < parameters_.size(); ++index) {
     const Tensor& parameter = parameters_[index];
-    Layout layout = Layout::dense(parameter.shape(), DType::Float32, layout_of(parameter).memory_order());
-    layout.offset = std::exchange(offset, offset + parameter.numel());
-    if (used[index]) parameter.set_grad(restrided(sums, layout));
+    const Shape order = layout_of(parameter).memory_order();
+    const Tensor sum = sums.reshape({-1}).slice(0, offset, offset + parameter.numel());
+    offset += parameter.numel();
+    if (used[index])
+      parameter.set_grad(sum.reshape(layout_of(parameter).permuted(order).shape).permute(inverse_order(order)));
   }
   return total.result();
 }

@@ -6,10 +6,11 @@
 #include <array>
 #include <cstdlib>
 
-#include "framework/cuda/library.h"
+#include <tapeline/cuda_library.h>
 #include "train/distributed/collectives.h"
 #include "train/distributed/nccl_abi.h"
 
+#define DRIVER(name) TAPELINE_IMPORT(driver, name)
 #define NCCL(name) TAPELINE_IMPORT(nccl, name)
 
 namespace tapeline::cuda {

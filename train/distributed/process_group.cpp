@@ -12,9 +12,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "framework/tensor/kernels.h"
-#include "framework/tensor/op_scope.h"
-#include "framework/tensor/record.h"
+#include <tapeline/backend.h>
 
 namespace tapeline {
 namespace {
@@ -65,12 +63,18 @@ Collectives host_collectives(Transport* all) {
           [all](const KernelCall& call) { all->all_to_all(bytes_of(call.inputs[0]), bytes_of(call.outputs[0])); }};
 }
 
-/// It is in no registry, since users cannot call it. Each call brings its own kernel.
+/// What this thread's pending exchange runs.
+thread_local const Collectives::Kernel* exchanging = nullptr;
+
+/// [processes, n] from [..., n]. It is in no registry, since users cannot call it.
 Op make_exchange_op() {
-  OpDefinition definition{.name = "exchange",
-                          .shape_rule = [](const std::vector<TensorSpec>& inputs, const Options&) { return inputs; }};
-  for (const auto& type : device_types().entries()) definition.kernels[type.first] = {};
-  return StreamKernels::make_op(definition, nullptr);
+  OpDefinition definition{.name = "exchange", .deterministic = true, .options = {{"processes", Shape{1}}}};
+  definition.shape_rule = [](const std::vector<TensorSpec>& sent, const Options& options) {
+    return std::vector{TensorSpec{{options.integers("processes")[0], sent[0].shape.back()}, sent[0].dtype}};
+  };
+  for (const auto& type : device_types().entries())
+    definition.kernels[type.first] = [](const KernelCall& call) { (*exchanging)(call); };
+  return Op(std::move(definition));
 }
 
 }  // namespace
@@ -155,9 +159,8 @@ Tensor ProcessGroup::exchange(const Collectives::Kernel& kernel, const Tensor& s
   static const Op op = make_exchange_op();
   const Tensor source = sent.to(device_).contiguous();
   evaluate();
-  const OpScope scope(op.name());
-  const Tensor received =
-      launch(op, {source}, {{{size_, source.size(-1)}, source.dtype()}}, Attributes(OpaqueCall{&kernel}))[0];
+  const ScopedValue own_kernel(exchanging, &kernel);
+  Tensor received = op({source}, {{"processes", Shape{size_}}});
   evaluate();
   return received;
 }

@@ -5,27 +5,10 @@
 
 #include <utility>
 
-#include "framework/tensor/call_recorder.h"
-#include "framework/tensor/dry_run.h"
-#include "framework/tensor/engine.h"
-#include "framework/tensor/kernels.h"
+#include <tapeline/capture.h>
 
 namespace tapeline::exporting {
 namespace {
-
-/// Sets a variable until the end of the scope.
-template <class T>
-class Setting {
- public:
-  Setting(T& variable, std::type_identity_t<T> value) : variable_(variable), before_(std::exchange(variable, value)) {}
-  ~Setting() { variable_ = before_; }
-  Setting(const Setting&) = delete;
-  Setting& operator=(const Setting&) = delete;
-
- private:
-  T& variable_;
-  T before_;
-};
 
 std::vector<Instruction> formula_of(const OpDefinition& definition, size_t inputs, const Options& options) {
   Exprs loads;
@@ -35,14 +18,14 @@ std::vector<Instruction> formula_of(const OpDefinition& definition, size_t input
   return formula.code();
 }
 
-class Recorder : public CallRecorder {
+class Recorder : public Capture {
  public:
-  Recorder(Recording& recording, IsWhole is_whole) : recording_(recording), is_whole_(is_whole) {}
+  Recorder(Recording& recording, IsWhole is_whole) : Capture(Mode::Dry), recording_(recording), is_whole_(is_whole) {}
 
-  std::vector<Tensor> call(const Op& op, const std::vector<Operand>& inputs, const Options& options) override {
+  std::vector<Tensor> op_called(const Op& op, const std::vector<Operand>& inputs, const Options& options) override {
+    if (in_call_) return {};
     const OpDefinition& definition = op.definition();
-    const bool is_one_call =
-        definition.expression || (StreamKernels::is_built_in_composition(op) && is_whole_(op.name()));
+    const bool is_one_call = definition.expression || (definition.is_built_in && is_whole_(op.name()));
     if (!is_one_call && definition.composition) return call_parts(op, inputs, options);
     if (!is_one_call) refuse(fmt::format("the op '{}' has no ONNX form", op.name()));
 
@@ -52,25 +35,30 @@ class Recorder : public CallRecorder {
       call.inputs.push_back(input.is_number ? Recording::kNumber : value_of(input.tensor));
     }
     if (definition.expression) call.formula = formula_of(definition, inputs.size(), options);
-    const Setting parts_unheard(current, nullptr);
+    const ScopedValue parts_unheard(in_call_, true);
     std::vector<Tensor> results = op.call(inputs, options);
     call.result = add(results[0]);
     recording_.calls.push_back(std::move(call));
     return results;
   }
 
-  void made(const char* how, const Tensor& source, const Tensor& result, const Options& options) override {
+  bool needs_every_call() const override { return true; }
+
+  void tensor_made(const char* how, const Tensor& source, const Tensor& result, const Options& options) override {
+    if (in_call_) return;
     const int input = value_of(source);
     recording_.calls.push_back({how, {input}, add(result), options});
   }
 
-  void copied(const Tensor& source, const Tensor& copy) override { name(copy, value_of(source)); }
-
-  void overwritten(std::string_view name) override {
-    refuse(fmt::format("'{}' writes into a tensor in place, which has no ONNX form", name));
+  void tensor_copied(const Tensor& source, const Tensor& copy) override {
+    if (!in_call_) name(copy, value_of(source));
   }
 
-  void values_read() override {
+  void tensor_overwritten(std::string_view name) override {
+    if (!in_call_) refuse(fmt::format("'{}' writes into a tensor in place, which has no ONNX form", name));
+  }
+
+  void values_read(bool /*waits*/) override {
     refuse("it reads a tensor's values, as `item` and `to_vector` do, and a graph cannot follow what comes of them");
   }
 
@@ -81,17 +69,15 @@ class Recorder : public CallRecorder {
 
   int value_of(const Tensor& tensor) {
     if (!tensor.defined()) return Recording::kLeftOut;
-    const TensorState& state = TensorState::of(tensor);
-    if (const auto found = known_.find(&state); found != known_.end()) return found->second.first;
+    if (const auto found = known_.find(tensor.identity()); found != known_.end()) return found->second.first;
     // In a dry run, results get no memory. So this is one that a kernel made directly.
-    if (!state.storage->buffer->memory && tensor.numel() > 0)
-      refuse(fmt::format("the op '{}' has no ONNX form", within_));
+    if (!is_computed(tensor)) refuse(fmt::format("the op '{}' has no ONNX form", within_));
     return add(tensor, true);
   }
 
  private:
   std::vector<Tensor> call_parts(const Op& op, const std::vector<Operand>& inputs, const Options& options) {
-    const Setting within(within_, op.name());
+    const ScopedValue within(within_, op.name());
     std::vector<Tensor> tensors;
     for (const Operand& input : inputs) tensors.push_back(input.tensor);
     std::vector<Tensor> results = op.definition().composition(tensors, options);
@@ -101,7 +87,7 @@ class Recorder : public CallRecorder {
   }
 
   int name(const Tensor& tensor, int value) {
-    known_[&TensorState::of(tensor)] = {value, tensor};
+    known_[tensor.identity()] = {value, tensor};
     return value;
   }
 
@@ -112,8 +98,10 @@ class Recorder : public CallRecorder {
   Recording& recording_;
   IsWhole is_whole_;
   /// Holding each tensor keeps its address from being used again.
-  std::map<const TensorState*, std::pair<int, Tensor>> known_;
+  std::map<const void*, std::pair<int, Tensor>> known_;
   std::string_view within_ = "unknown";
+  /// Inside a call that is recorded as one, whose parts do not count.
+  bool in_call_ = false;
 };
 
 }  // namespace
@@ -122,12 +110,11 @@ Recording record_forward(Module& model, const Shape& input, IsWhole is_whole) {
   Recording recording;
   evaluate();  // So that weights have their memory.
   try {
-    dry_run([&] {
+    Recorder recorder(recording, is_whole);
+    recorder.watch([&] {
       const NoGradScope no_grad;
-      const Tensor x = zeros(input);
-      Recorder recorder(recording, is_whole);
+      const Tensor x = dry_upload(input, DType::Float32, {});
       recorder.add(x);
-      const Setting heard(CallRecorder::current, &recorder);
       recording.output = recorder.value_of(model.forward(x));
     });
   } catch (const std::exception&) {

@@ -3,7 +3,7 @@
 #include <tapeline/module.h>
 #include <tapeline/op.h>
 
-#include "framework/graph/formula.h"
+#include <tapeline/formula.h>
 
 namespace tapeline::exporting {
 

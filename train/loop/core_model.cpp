@@ -2,19 +2,12 @@
 
 #include <chrono>
 
-#include "framework/cpu/task_log.h"
+#include <tapeline/task_times.h>
 
 namespace tapeline {
 namespace {
 
 using Log = std::vector<cpu::LaunchTimes>;
-
-Log logged(int threads, const std::function<void()>& work) {
-  set_thread_count(threads);
-  cpu::TaskLog log;
-  work();
-  return log.finish();
-}
 
 /// The mean over a few steps, since augmentations are drawn at random, of the lesser of two tries.
 double loading_seconds(const Job& job) {
@@ -26,7 +19,7 @@ double loading_seconds(const Job& job) {
   const auto load = [&] {
     for (int64_t i = 0; i < kSteps * micro_batches; ++i) sampler.fill(batch, i * size, size);
   };
-  return std::min(logged(1, load)[0].times.seconds, logged(1, load)[0].times.seconds) / kSteps;
+  return std::min(cpu::time_tasks(1, load)[0].times.seconds, cpu::time_tasks(1, load)[0].times.seconds) / kSteps;
 }
 
 int64_t count_tasks(const cpu::TaskTimes& times) {
@@ -46,8 +39,8 @@ CoreModel model_cores(const Job& job, Learner& learner, int cores) {
   // Noise shows most in short tasks, whose steps are quick to repeat.
   const auto enough = std::chrono::steady_clock::now() + std::chrono::seconds(8);
   for (int round = 0; round < kModelledSteps / 2 && (round < 3 || std::chrono::steady_clock::now() < enough); ++round) {
-    keep_least(alone, logged(1, step));
-    keep_least(shared, logged(cores, step));
+    keep_least(alone, cpu::time_tasks(1, step));
+    keep_least(shared, cpu::time_tasks(cores, step));
   }
   const int loaders = loader_threads();  // For the last count set.
   const double loading = loading_seconds(job);

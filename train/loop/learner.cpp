@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "framework/tensor/engine.h"
+#include <tapeline/backend.h>
 #include "models/built_in_models.h"
 #include "ops/built_in_losses.h"
 #include "optim/built_in_optimizers.h"
@@ -92,7 +92,7 @@ Learner::Learner(const Job& job, const ProcessGroup& group)
     std::erase_if(changing, [&](const auto& entry) { return is_among(entry.second, parameters_.frozen); });
     add_state("ema.", ema_.emplace(changing, *decay).state_dict());
   }
-  if (Engine::of(job.device()).runs_ahead()) halted_ = zeros({}, DType::Bool, job.device());
+  if (device_types().at(job.device().type).runs_ahead) halted_ = zeros({}, DType::Bool, job.device());
   evaluate();
 }
 
@@ -132,7 +132,6 @@ DryRun Learner::rehearse_step() {
   dry_steps(patch, micro_batch_size_, [&] {
     const StartedStep previous = start();
     report = dry_run([&] {
-      Author::current()->keeps_uploads = replays_;
       const StartedStep next = start();
       (runs_ahead() ? previous : next).read();
     });
@@ -257,8 +256,8 @@ StartedStep Learner::start_step(double lr) {
     const Batch& batch = loader_->next();
     const std::vector<Tensor> data = upload(batch);
     const RandomScope for_replayed_draws(forward_stream(*job_, batch.first));
-    recorded.replay.run(data, [&] {
-      record_step(recorded, [&] { return pass(data[0], {{}, data[1], data[2]}, batch.first); });
+    recorded.replay.run(data, [&](const std::vector<Tensor>& own) {
+      record_step(recorded, [&] { return pass(own[0], {{}, own[1], own[2]}, batch.first); });
     });
   });
 }

@@ -4,8 +4,7 @@
 #include <tapeline/grad_scaler.h>
 #include <tapeline/ops.h>
 
-#include "framework/tensor/dry_run.h"
-#include "framework/tensor/replay.h"
+#include <tapeline/capture.h>
 #include "train/distributed/accumulator.h"
 #include "train/imaging/data/loader.h"
 #include "train/loop/job.h"

@@ -2,7 +2,7 @@
 
 #include <tapeline/check.h>
 
-#include "framework/tensor/tensor_state.h"
+#include <tapeline/layout.h>
 
 namespace tapeline {
 

@@ -5,7 +5,7 @@
 #include <tapeline/check.h>
 #include <tapeline/files.h>
 
-#include "framework/planner/runtime.h"
+#include <tapeline/backend.h>
 #include "train/loop/starting_weights.h"
 
 namespace tapeline {

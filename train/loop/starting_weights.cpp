@@ -3,7 +3,7 @@
 #include <tapeline/text.h>
 #include <tapeline/unet.h>
 
-#include "models/first_convolution.h"
+#include <tapeline/layers.h>
 #include "train/config/task_rules.h"
 #include "train/imaging/weights/hub.h"
 #include "train/run/file_digest.h"

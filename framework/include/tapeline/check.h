@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <tapeline/error.h>
+#include <utility>
 
 #pragma GCC visibility push(default)
 
@@ -11,6 +12,21 @@ template <class Kind = Error, class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
   throw Kind(fmt::vformat(message, fmt::make_format_args(args...)));
 }
+
+/// Sets a variable until the end of the scope.
+template <class T>
+class ScopedValue {
+ public:
+  ScopedValue(T& variable, std::type_identity_t<T> value)
+      : variable_(variable), before_(std::exchange(variable, value)) {}
+  ~ScopedValue() { variable_ = before_; }
+  ScopedValue(const ScopedValue&) = delete;
+  ScopedValue& operator=(const ScopedValue&) = delete;
+
+ private:
+  T& variable_;
+  T before_;
+};
 
 }  // namespace tapeline
 

@@ -4,6 +4,8 @@
 #include <tapeline/dtype.h>
 #include <tapeline/shape.h>
 
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -36,6 +38,29 @@ void set_deterministic(bool required);
 bool portable_bits();
 void set_portable_bits(bool required);
 
+/// The switches above, as one thread has them.
+struct Switches {
+  bool fused = true;
+  bool emulate_precision_casts = true;
+  bool deterministic = true;
+  bool portable_bits = false;
+
+  static Switches current();
+  bool operator==(const Switches&) const = default;
+};
+
+/// Gives this thread switches of its own until the end of the scope, so that a run leaves other threads' work alone.
+class EngineSettings {
+ public:
+  EngineSettings(const FusionOptions& fusion, bool deterministic, bool portable = portable_bits());
+  ~EngineSettings();
+  EngineSettings(const EngineSettings&) = delete;
+  EngineSettings& operator=(const EngineSettings&) = delete;
+
+ private:
+  std::optional<Switches> outer_;
+};
+
 int thread_count();
 /// 0 means the cores that the process may use, which is the default.
 void set_thread_count(int count);
@@ -47,6 +72,9 @@ void set_instruction_set(std::string_view name);
 
 /// For debugging: fills arena ranges with NaN when their tensors die. TAPELINE_POISON_ARENA=1 does the same.
 void set_poison_arena(bool enabled);
+
+/// Hears how many of a device's new kernels this thread has compiled, from none to all. It may be empty.
+std::function<void(int64_t done, int64_t total)>& compile_progress();
 
 std::string version();
 /// Raised by every change that moves a bit of a training run.
@@ -78,6 +106,29 @@ struct TraceReport {
   std::optional<OpReport> first_non_finite;
 };
 
+/// What can be counted of some work without running it.
+struct Cost {
+  int64_t kernels = 0;
+  int64_t library_calls = 0;
+  /// The host's calls that give the device work: copies, launches, or one replay for all of a plan's launches.
+  int64_t submissions = 0;
+  /// Those of the host's waits for results that leave the device with nothing to do.
+  int64_t waits = 0;
+  /// Read and written in the device's memory.
+  int64_t bytes = 0;
+
+  Cost& operator+=(const Cost& other) {
+    kernels += other.kernels;
+    library_calls += other.library_calls;
+    submissions += other.submissions;
+    waits += other.waits;
+    bytes += other.bytes;
+    return *this;
+  }
+};
+
+class Capture;
+
 /// Watches the ops that its thread records during its lifetime. A thread can have one at a time.
 class Trace {
  public:
@@ -97,6 +148,7 @@ class Trace {
 
  private:
   TraceReport report_;
+  std::unique_ptr<Capture> capture_;
 };
 
 }  // namespace tapeline

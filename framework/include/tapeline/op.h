@@ -99,13 +99,16 @@ struct OpDefinition {
   /// The number of leading outputs whose gradients reach `gradient`. -1 means all. The others carry none, and can save
   /// values for it.
   int differentiable_outputs = 1;
+  /// Only for the library's own. Autocast leaves their parts alone, and back ends and exporters know them by name.
+  bool is_built_in = false;
 };
 
-struct StreamKernels;
-
-/// A registered op.
 class Op {
  public:
+  /// For an op that nobody should find by name; any other comes from `register_op`. Plans point to it, so it must live
+  /// as long as the process.
+  explicit Op(OpDefinition definition);
+
   const OpDefinition& definition() const { return definition_; }
   const std::string& name() const { return definition_.name; }
 
@@ -117,14 +120,11 @@ class Op {
   std::vector<Tensor> call(const std::vector<Operand>& inputs, const Options& options = {}) const;
 
  private:
-  friend struct StreamKernels;
-  Op() = default;
   OpDefinition definition_;
-  /// Only built-in compositions have them.
-  const StreamKernels* stream_kernels_ = nullptr;
 };
 
-/// A name that is taken is an error.
+/// A name that is taken is an error, unless a built-in op has it. `find_op` then finds yours, while the library's
+/// functions keep to their own, so that no op of a later release can break a plugin.
 const Op& register_op(OpDefinition definition);
 /// Throws an InputError for an unknown name.
 const Op& find_op(std::string_view name);

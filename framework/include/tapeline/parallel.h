@@ -22,6 +22,9 @@ void parallel_ranges(int64_t count, int64_t grain, const std::function<void(int6
 /// As parallel_for, but the threads that find no branch left help with the parallel loops inside the others.
 void parallel_branches(int64_t count, const std::function<void(int64_t)>& branch);
 
+/// For the child of a fork, which has none of the pool's threads. `after_fork` calls it.
+void forget_threads();
+
 }  // namespace tapeline::cpu
 
 #pragma GCC visibility pop

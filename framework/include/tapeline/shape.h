@@ -56,6 +56,16 @@ std::string to_string(const Shape& shape);
 constexpr int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return divide_up(value, multiple) * multiple; }
 
+struct Division {
+  int64_t quotient, remainder;
+};
+
+/// For inner loops. Indices are mostly small, and many processors divide several times as fast in 32 bits.
+constexpr Division long_divide(int64_t value, int64_t divisor) {
+  if ((value | divisor) >> 32 != 0) return {value / divisor, value % divisor};
+  return {uint32_t(value) / uint32_t(divisor), uint32_t(value) % uint32_t(divisor)};
+}
+
 }  // namespace tapeline
 
 #pragma GCC visibility pop

@@ -43,6 +43,8 @@ class Tensor {
   const Device& device() const;
   bool is_contiguous(MemoryFormat format = MemoryFormat::Contiguous) const;
   bool shares_storage(const Tensor& other) const;
+  /// Equal for the copies of one handle, and for no other while they live.
+  const void* identity() const { return state_.get(); }
 
   /// The values in row-major order, converted to T.
   template <class T = float>
@@ -81,6 +83,8 @@ class Tensor {
   const Tensor& fill_(double value) const;
 
   bool requires_grad() const;
+  /// Whether the tape knows of no op that made it.
+  bool is_leaf() const;
   const Tensor& set_requires_grad(bool required = true) const;
   /// What `backward` has added up for this leaf; undefined before that.
   Tensor grad() const;

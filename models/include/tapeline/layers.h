@@ -105,11 +105,18 @@ class DeferredStatistics {
   DeferredStatistics(const DeferredStatistics&) = delete;
   DeferredStatistics& operator=(const DeferredStatistics&) = delete;
 
+  /// The innermost on this thread, or null. A norm of your own adds its updates to it.
+  static DeferredStatistics* current();
+
   std::vector<StatisticUpdate> updates;
 
  private:
   DeferredStatistics* outer_;
 };
+
+/// The weight of a network's first convolution, for images of other `channels`. For one channel the filters are summed,
+/// which gives what the grey image would give in every channel. For more they repeat in turn, scaled to keep their sum.
+Tensor adapt_input_channels(const Tensor& weight, int64_t channels);
 
 }  // namespace tapeline
 

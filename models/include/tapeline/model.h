@@ -25,6 +25,10 @@ class Model : public Module {
 
   /// How much the model shrinks each of its `dims` axes. Validation and prediction pad images to multiples of these.
   virtual Shape axis_strides(int dims) const { return Shape::filled(dims, total_stride()); }
+
+  /// Set it to promise that `training_outputs` is replayable, in the words of <tapeline/capture.h>. The trainer may
+  /// then stop calling it.
+  bool replayable = false;
 };
 
 /// The options always hold `dims`, `in_channels` and `out_channels`.

@@ -13,7 +13,8 @@ namespace tapeline {
 
 inline constexpr int kIgnoreIndex = -100;
 
-// Logits are [N, C, ...] and labels [N, ...]. A label that is neither a class nor ignored makes the loss NaN.
+// Logits are [N, C, ...] and labels [N, ...]. A label that is neither a class nor ignored is an InputError on the CPU,
+// when the loss is read. On other devices it makes the loss NaN.
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const Tensor& class_weights = {},
                      int64_t ignore_index = kIgnoreIndex);
@@ -38,7 +39,13 @@ struct LossInput {
   Tensor scored;
 };
 
-using Loss = std::function<Tensor(const LossInput&)>;
+struct Loss : std::function<Tensor(const LossInput&)> {
+  using function::function;
+
+  /// Set it to promise that the loss is replayable, in the words of <tapeline/capture.h>. The trainer may then stop
+  /// calling it.
+  bool replayable = false;
+};
 using LossFactory = std::function<Loss(const Options&)>;
 
 /// The losses that a config can name: cross_entropy (class_weights), dice, focal (gamma), bce, mse and l1. Given

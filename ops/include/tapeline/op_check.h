@@ -73,6 +73,9 @@ std::vector<std::string> check_op(const OpCase& op, const Device& device = {});
 /// Records one sample and its backward pass, and reads nothing. Gives the result, then the inputs' gradients.
 std::vector<Tensor> run_sample(const OpCase& op, const Sample& sample, DType dtype, const Device& device = {});
 
+/// A case for every built-in op and view, with names that differ.
+const std::vector<OpCase>& op_table();
+
 }  // namespace tapeline
 
 #pragma GCC visibility pop

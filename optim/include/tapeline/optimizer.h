@@ -66,6 +66,10 @@ class Optimizer {
   /// at which it had no gradient. They share the optimizer's storage: copy_ into them to load.
   NamedTensors state_dict() const;
 
+  /// Set it to promise that `begin_step` and `update` are replayable, in the words of <tapeline/capture.h>. They must
+  /// then take the learning rate from `of_lr`, and the trainer may stop calling them.
+  bool replayable = false;
+
  protected:
   /// Each parameter gets one tensor of zeros for each name in `slots`.
   Optimizer(std::vector<Tensor> parameters, double lr, std::vector<std::string> slots = {});
@@ -78,15 +82,12 @@ class Optimizer {
   Tensor own_entry(const Tensor& per_parameter) const { return per_parameter.select(0, updating_); }
   /// The decay of the group being updated, or else `own`. An optimizer that never asks refuses a group with a decay.
   double group_weight_decay(double own);
+  /// `formula(lr())` in the arithmetic of `like`, in a form that follows `set_lr` when a step is replayed.
+  Tensor of_lr(const std::function<double(double)>& formula, const Tensor& like) const;
   /// Gives the parameter's new value, and replaces the entries of `slots` with theirs. It writes nothing in place.
   virtual Tensor update(const Tensor& parameter, const Tensor& gradient, std::vector<Tensor>& slots) = 0;
 
  private:
-  friend class Sgd;
-  friend class Adam;
-  /// `formula(lr())` in the arithmetic of `like`, in a form that follows `set_lr` when a step is replayed.
-  [[gnu::visibility("hidden")]] Tensor of_lr(const std::function<double(double)>& formula, const Tensor& like) const;
-
   std::vector<Tensor> parameters_;
   double lr_;
   std::vector<std::string> slot_names_;

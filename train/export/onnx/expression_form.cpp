@@ -10,7 +10,8 @@ namespace {
 Name activation(CallSite& call) {
   OnnxGraph& graph = call.graph;
   const std::string& name = call.call().name;
-  if (call.call().inputs.size() != 1 || call.dtype(0) != DType::Float32) return "";
+  if (!call.call().op->definition().is_built_in || call.call().inputs.size() != 1 || call.dtype(0) != DType::Float32)
+    return "";
   if (name == "relu") return graph.add("Relu", {call.input(0)});
   if (name == "leaky_relu")
     return graph.add("LeakyRelu", {call.input(0)}, {{"alpha", static_cast<float>(call.number("negative_slope"))}});

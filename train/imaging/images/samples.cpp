@@ -6,7 +6,7 @@
 #include <cstring>
 #include <limits>
 
-#include "framework/numeric/half.h"
+#include <tapeline/math.h>
 #include "train/imaging/images/formats.h"
 
 namespace tapeline::images {
@@ -119,7 +119,7 @@ void load_samples(const Encoding& encoding, const void* from, int64_t first, int
   };
   if (with_type(encoding, convert_typed)) return;
   convert([&](int64_t i) {
-    return encoding.kind == Encoding::Real ? numeric::from_float16(sample_at<uint16_t>(from, i))
+    return encoding.kind == Encoding::Real ? math::from_float16(sample_at<uint16_t>(from, i))
                                            : packed_at(from, i, encoding.bits);
   });
 }

@@ -7,8 +7,8 @@
 #include <atomic>
 #include <cmath>
 
-#include "framework/tensor/dry_run.h"
-#include "ops/fixed_statistics.h"
+#include <tapeline/capture.h>
+#include <tapeline/fixed_statistics.h>
 #include "train/config/engine_settings.h"
 #include "train/imaging/data/rows.h"
 #include "train/imaging/predict/mosaic.h"

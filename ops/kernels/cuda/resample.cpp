@@ -1,0 +1,78 @@
+#include <tapeline/kernels.h>
+#include "framework/cuda/kernel.h"
+
+namespace tapeline::cuda {
+namespace {
+
+/// A gather in the order that taps.h describes, backward too.
+constexpr const char* kResample = R"(const Voxel<Index> at = to.locate(position);
+Values total{};
+PRAGMA(unroll 1)
+for (int w = across_starts[at.column]; w < across_starts[at.column + 1]; ++w) {
+Values blended{};
+PRAGMA(unroll 1)
+for (int d = deep_starts[at.plane]; d < deep_starts[at.plane + 1]; ++d) {
+PRAGMA(unroll 1)
+for (int h = down_starts[at.row]; h < down_starts[at.row + 1]; ++h) {
+const Values values = input(from.position(at, deep_sources[d], down_sources[h], across_sources[w]));
+const T weight = deep_weights[d] * down_weights[h];
+EACH(i, width) blended.value[i] = fused(weight, values.value[i], blended.value[i]);
+}
+}
+EACH(i, width) total.value[i] = fused(across_weights[w], blended.value[i], total.value[i]);
+}
+output(position, total);
+)";
+
+/// Lists that travel to the GPU as one upload.
+class Tables {
+ public:
+  template <class Value>
+  void add(std::string name, const char* type, const std::vector<Value>& values) {
+    bytes_.resize(round_up(std::ssize(bytes_), sizeof(Value)));
+    entries_.push_back({std::move(name), type, std::ssize(bytes_)});
+    const auto added = std::as_bytes(std::span(values));
+    bytes_.insert(bytes_.end(), added.begin(), added.end());
+  }
+
+  void declare(Recipe& recipe, Kernel& kernel) const {
+    const View view = recipe.upload(bytes_);
+    for (const Entry& entry : entries_) kernel.declare_pointer(entry.name, entry.type, view, entry.offset);
+  }
+
+ private:
+  struct Entry {
+    std::string name;
+    const char* type;
+    int64_t offset;
+  };
+  std::vector<Entry> entries_;
+  std::vector<std::byte> bytes_;
+};
+
+void resample(Recipe& recipe, const FusedStep& step) {
+  const KernelOperand &input = step.inputs[0], &output = step.outputs[0];
+  const auto axes = resample_taps(step.attributes.as<Resampling>(), input.shape, output.shape);
+  Tables tables;
+  for (int axis = 0; axis < 3; ++axis) {
+    const std::string name = std::array{"deep", "down", "across"}[axis];
+    const std::vector<double>& weights = axes[axis].weights;
+    tables.add(name + "_starts", "const int", axes[axis].starts);
+    tables.add(name + "_sources", "const int", axes[axis].sources);
+    input.program.wide ? tables.add(name + "_weights", "const T", weights)
+                       : tables.add(name + "_weights", "const T", std::vector<float>(weights.begin(), weights.end()));
+  }
+  Kernel kernel(recipe, "resample", input.program.wide);
+  kernel.pack(output.shape.back(), {&input.program, &output.program});
+  tables.declare(recipe, kernel);
+  kernel.declare_volume("from", input.shape);
+  kernel.declare_volume("to", output.shape);
+  kernel.declare_input("input", input);
+  kernel.declare_output("output", output);
+  kernel.launch_over(output.shape.product(), kResample);
+}
+
+[[maybe_unused]] const auto& kResampleEntry = kernels<RecipeWriter>().add("resample", resample);
+
+}  // namespace
+}  // namespace tapeline::cuda
