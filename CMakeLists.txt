@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(tapeline VERSION 0.2.0 DESCRIPTION "Fast, reproducible training of UNet-like models" LANGUAGES CXX)
+project(tapeline VERSION 0.3.0 DESCRIPTION "Fast, reproducible training of UNet-like models" LANGUAGES CXX)
 
 option(TAPELINE_IMAGING "Build the imaging library and the command, which need the image libraries" ON)
 option(TAPELINE_TESTS "Build the tests" OFF)
@@ -37,6 +37,8 @@ endif()
 add_library(tapeline INTERFACE)
 add_library(tapeline::tapeline ALIAS tapeline)
 target_link_libraries(tapeline INTERFACE ${TAPELINE_LIBRARIES})
+# A program may name an imaging task in a config and call nothing of that library, which registers it as it loads.
+target_link_options(tapeline INTERFACE LINKER:--no-as-needed)
 
 include(cmake/install.cmake)
 

@@ -24,7 +24,7 @@ endfunction()
 function(tapeline_library_part target)
   tapeline_internal(${target})
   set_target_properties(${target} PROPERTIES
-    POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
 
 # Parsing these is a third of the build. A compiler cache does better without.

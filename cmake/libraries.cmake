@@ -12,11 +12,12 @@ function(tapeline_library name)
   target_compile_features(${library} PUBLIC cxx_std_20)
   set_target_properties(${library} PROPERTIES
     EXPORT_NAME ${name} VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR} INSTALL_RPATH $ORIGIN)
-  # The libraries still call one another's hidden parts, so the core holds all objects.
-  target_link_libraries(tapeline_core PRIVATE $<BUILD_INTERFACE:${library}_objects>)
-  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cpp CONTENT "")
-  target_sources(${library} PRIVATE ${PROJECT_BINARY_DIR}/empty.cpp)
+  target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:${library}_objects>)
   target_link_options(${library} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  # So that a call of anything above it, or of what is hidden below it, fails here. Sanitizers link their runtimes later.
+  if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize AND NOT TAPELINE_FUZZ)
+    target_link_options(${library} PRIVATE LINKER:--no-undefined)
+  endif()
 
   foreach(folder ${ARG_FOLDERS})
     foreach(target ${library} ${library}_objects)

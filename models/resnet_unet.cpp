@@ -2,17 +2,8 @@
 #include <tapeline/layers.h>
 #include <tapeline/unet.h>
 
-#include "models/built_in_models.h"
-
 namespace tapeline {
 namespace {
-
-option::Table table_of(ResNetUNetOptions& o) {
-  return {
-      {"in_channels", &o.in_channels, channels_type()},
-      {"out_channels", &o.out_channels, channels_type()},
-      {"encoder", &o.encoder, option::one_of({"resnet18", "resnet34", "resnet50"}), "the ResNet that it is built on"}};
-}
 
 /// A chain of layers, each a convolution and a batch norm, with a ReLU between neighbours.
 class ConvNormChain : public Module {
@@ -96,24 +87,18 @@ class DecoderBlock : public ConvNormChain {
 
 }  // namespace
 
-option::Table resnet_unet_table() {
-  static ResNetUNetOptions defaults;
-  return table_of(defaults);
-}
-
-std::unique_ptr<Model> make_resnet_unet(const Options& given) {
-  ResNetUNetOptions options;
-  int dims = 2;
-  option::Table table = table_of(options);
-  table.push_back({"dims", &dims, dims_type()});
-  option::assign(table, given, "resnet_unet");
-  if (dims != 2)
-    fail<InputError>("resnet_unet is for dims: 2. It can train on a volume's slices, with data.slices: true");
-  return std::make_unique<ResNetUNet>(std::move(options));
+option::Table ResNetUNetOptions::table() {
+  return {
+      {"dims", &dims, option::whole(2, 3)},
+      {"in_channels", &in_channels, option::whole(1, 1 << 20)},
+      {"out_channels", &out_channels, option::whole(1, 1 << 20)},
+      {"encoder", &encoder, option::one_of({"resnet18", "resnet34", "resnet50"}), "the ResNet that it is built on"}};
 }
 
 ResNetUNet::ResNetUNet(ResNetUNetOptions options) : options_(std::move(options)) {
-  option::check(table_of(options_), "resnet_unet");
+  option::check(options_.table(), "resnet_unet");
+  if (options_.dims != 2)
+    fail<InputError>("resnet_unet is for dims: 2. It can train on a volume's slices, with data.slices: true");
   const bool is_bottleneck = options_.encoder == "resnet50";
   const std::array blocks = options_.encoder == "resnet18" ? std::array{2, 2, 2, 2} : std::array{3, 4, 6, 3};
 
@@ -165,8 +150,8 @@ int64_t ResNetUNet::load_encoder(const NamedTensors& state) {
     if (is_first) channels = tensor.size(1);
     adapted.emplace_back(name, is_first ? adapt_input_channels(tensor, options_.in_channels) : tensor);
   }
-  load_subtree("encoder", adapted, is_whole_model ? "encoder" : "");
-  return channels;
+  Model::load_encoder(adapted);
+  return channels != options_.in_channels ? channels : 0;
 }
 
 }  // namespace tapeline

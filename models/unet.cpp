@@ -5,34 +5,8 @@
 
 #include <numeric>
 
-#include "models/built_in_models.h"
-
 namespace tapeline {
 namespace {
-
-option::Table table_of(UNetOptions& o) {
-  using namespace option;
-  return {
-      {"dims", &o.dims, dims_type()},
-      {"in_channels", &o.in_channels, channels_type()},
-      {"out_channels", &o.out_channels, channels_type()},
-      {"channels", &o.channels, list_of(channels_type(), 1, 16), "the width of each level"},
-      {"strides", &o.strides, shapes(8), "how much each level below the first shrinks: `[[1, 2, 2], 2]`. auto: 2"},
-      {"kernels", &o.kernels, shapes(31), "the odd size of each level's convolutions: `[[1, 3, 3], 3, 3]`. auto: 3"},
-      {"norm", &o.norm, one_of({"batch", "instance", "group", "none"}),
-       "follows each convolution. group: gcd(8, channels) groups"},
-      {"upsample", &o.upsample, one_of({"linear", "nearest", "cubic", "transposed"}),
-       "linear is bi- or trilinear; cubic is for 2-D"},
-      {"align_corners", &o.align_corners, flag(), "as in PyTorch's `interpolate`"},
-      {"block", &o.block, one_of({"plain", "residual"}), "residual adds a block's input to its result"},
-      {"downsample", &o.downsample, one_of({"max_pool", "avg_pool", "strided", "conv"}),
-       "how a level shrinks. strided: by a convolution of its own; conv: by the level's first, as in nnU-Net"},
-      {"attention_gates", &o.attention_gates, flag(), "weighs each skip connection by the coarser level"},
-      {"deep_supervision", &o.deep_supervision, flag(), "also scores the coarser decoder levels"},
-      {"dropout", &o.dropout, number(kBelowOne), "the probability of dropping a value in training"},
-      {"add_input", &o.add_input, flag(), "for regression, the network learns the difference from its input"},
-      {"activation", &o.activation, registered(built_in_activations()), "follows each norm"}};
-}
 
 /// Gives each of `count` levels a size for each axis.
 void expand(std::vector<Shape>& list, const char* name, size_t count, const char* levels, int64_t usual, int dims) {
@@ -46,7 +20,7 @@ void expand(std::vector<Shape>& list, const char* name, size_t count, const char
 }
 
 void validate(UNetOptions& options) {
-  option::check(table_of(options), "unet");
+  option::check(options.table(), "unet");
   if (options.upsample == "cubic" && options.dims == 3) fail<InputError>("unet: cubic upsampling is for dims: 2");
   expand(options.strides, "strides", options.channels.size() - 1, "level below the first", 2, options.dims);
   expand(options.kernels, "kernels", options.channels.size(), "level", 3, options.dims);
@@ -133,20 +107,39 @@ class AttentionGate : public Module {
 
 }  // namespace
 
-option::Table unet_table() {
-  static UNetOptions defaults;
-  return table_of(defaults);
+option::Table UNetOptions::table() {
+  using namespace option;
+  const Type width = whole(1, 1 << 20);
+  return {{"dims", &dims, whole(2, 3)},
+          {"in_channels", &in_channels, width},
+          {"out_channels", &out_channels, width},
+          {"channels", &channels, list_of(width, 1, 16), "the width of each level"},
+          {"strides", &strides, shapes(8), "how much each level below the first shrinks: `[[1, 2, 2], 2]`. auto: 2"},
+          {"kernels", &kernels, shapes(31), "the odd size of each level's convolutions: `[[1, 3, 3], 3, 3]`. auto: 3"},
+          {"norm", &norm, one_of({"batch", "instance", "group", "none"}),
+           "follows each convolution. group: gcd(8, channels) groups"},
+          {"upsample", &upsample, one_of({"linear", "nearest", "cubic", "transposed"}),
+           "linear is bi- or trilinear; cubic is for 2-D"},
+          {"align_corners", &align_corners, flag(), "as in PyTorch's `interpolate`"},
+          {"block", &block, one_of({"plain", "residual"}), "residual adds a block's input to its result"},
+          {"downsample", &downsample, one_of({"max_pool", "avg_pool", "strided", "conv"}),
+           "how a level shrinks. strided: by a convolution of its own; conv: by the level's first, as in nnU-Net"},
+          {"attention_gates", &attention_gates, flag(), "weighs each skip connection by the coarser level"},
+          {"deep_supervision", &deep_supervision, flag(), "also scores the coarser decoder levels"},
+          {"dropout", &dropout, number(kBelowOne), "the probability of dropping a value in training"},
+          {"add_input", &add_input, flag(), "for regression, the network learns the difference from its input"},
+          {"activation", &activation, registered({"relu", "leaky_relu", "silu", "gelu"}), "follows each norm"}};
 }
 
-std::unique_ptr<Model> make_unet(const Options& given) {
+UNetOptions UNetOptions::from(const Options& given) {
   UNetOptions unet;
   Options own;
   for (const auto& [name, value] : given.values()) {
     constexpr std::string_view kPrefix = "activation.";
     name.starts_with(kPrefix) ? unet.activation_options.set(name.substr(kPrefix.size()), value) : own.set(name, value);
   }
-  option::assign(table_of(unet), own, "unet");
-  return std::make_unique<UNet>(std::move(unet));
+  option::assign(unet.table(), own, "unet");
+  return unet;
 }
 
 UNet::UNet(UNetOptions options) : options_(std::move(options)) {

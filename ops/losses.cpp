@@ -2,7 +2,6 @@
 
 #include <limits>
 
-#include "ops/built_in_losses.h"
 #include "ops/define.h"
 
 namespace tapeline {
@@ -135,9 +134,12 @@ const Op& kL1 = define_op(loss_op("l1", 3, 2), l1_of);
 
 using ElementwiseLoss = Tensor (*)(const Tensor&, const Tensor&, const Tensor&);
 
-LossFactory on_values_or_labels(const Op& op, ElementwiseLoss loss) {
-  return [&op, loss](const Options& options) -> Loss {
-    options.over({}, op.name());
+struct NoOptions {
+  static option::Table table() { return {}; }
+};
+
+auto on_values_or_labels(const Op& op, ElementwiseLoss loss) {
+  return [&op, loss](NoOptions /*none*/) -> Loss {
     return [&op, loss](LossInput input) {
       if (is_floating(input.target.dtype())) return loss(input.prediction, input.target, input.scored);
       const OpScope scope(op, {&input.prediction});
@@ -154,23 +156,19 @@ const Tensor& labels_of(const LossInput& input, const Op& op) {
   return input.target;
 }
 
-struct LossOptions {
+struct CrossEntropyOptions {
   std::optional<std::vector<double>> class_weights;
-  double gamma = 2;
+  option::Table table() {
+    return {{"class_weights", &class_weights, option::list_of(option::number()), "one for each class; 1 unless given"}};
+  }
 };
 
-option::Table cross_entropy_table(LossOptions& o) {
-  return {{"class_weights", &o.class_weights, option::list_of(option::number(), 0, 1 << 15),
-           "one for each class; 1 unless given"}};
-}
+struct FocalOptions {
+  double gamma = 2;
+  option::Table table() { return {{"gamma", &gamma, option::number(), "how much easy pixels are discounted"}}; }
+};
 
-option::Table focal_table(LossOptions& o) {
-  return {{"gamma", &o.gamma, option::number(), "how much easy pixels are discounted"}};
-}
-
-Loss make_cross_entropy(const Options& given) {
-  LossOptions options;
-  option::assign(cross_entropy_table(options), given, "cross_entropy");
+Loss make_cross_entropy(const CrossEntropyOptions& options) {
   const std::vector<double> weights = options.class_weights.value_or(std::vector<double>());
   return [weights = std::vector<float>(weights.begin(), weights.end())](const LossInput& input) {
     const Shape shape{static_cast<int64_t>(weights.size())};
@@ -179,17 +177,23 @@ Loss make_cross_entropy(const Options& given) {
   };
 }
 
-Loss make_dice(const Options& options) {
-  options.over({}, "dice");
+Loss make_dice(NoOptions /*none*/) {
   return [](const LossInput& input) { return dice_loss(input.prediction, labels_of(input, kDice)); };
 }
 
-Loss make_focal(const Options& given) {
-  LossOptions options;
-  option::assign(focal_table(options), given, "focal");
+Loss make_focal(const FocalOptions& options) {
   return [gamma = options.gamma](const LossInput& input) {
     return focal_loss(input.prediction, labels_of(input, kFocal), gamma);
   };
+}
+
+template <class Settings, class Make>
+void add_built_in(Registry<LossFactory>& registry, const char* name, Make make) {
+  registry.add<Settings>(name, [make](const Settings& settings) {
+    Loss loss = make(settings);
+    loss.replayable = loss.under_autocast = true;
+    return loss;
+  });
 }
 
 }  // namespace
@@ -220,23 +224,17 @@ Tensor l1_loss(const Tensor& prediction, const Tensor& target, const Tensor& sco
   return kL1({prediction, target, scored});
 }
 
-std::vector<option::BuiltIn> built_in_losses() {
-  static LossOptions defaults;
-  return {{{"cross_entropy"}, cross_entropy_table(defaults)},
-          {{"focal"}, focal_table(defaults)},
-          {{"dice", "bce", "mse", "l1"}}};
-}
-
 Registry<LossFactory>& losses() {
-  static auto* registry =
-      new Registry<LossFactory>("loss", {
-                                            {"cross_entropy", make_cross_entropy},
-                                            {"dice", make_dice},
-                                            {"focal", make_focal},
-                                            {"bce", on_values_or_labels(kBce, binary_cross_entropy_with_logits)},
-                                            {"mse", on_values_or_labels(kMse, mse_loss)},
-                                            {"l1", on_values_or_labels(kL1, l1_loss)},
-                                        });
+  static auto* registry = [] {
+    auto* all = new Registry<LossFactory>("loss");
+    add_built_in<CrossEntropyOptions>(*all, "cross_entropy", make_cross_entropy);
+    add_built_in<FocalOptions>(*all, "focal", make_focal);
+    add_built_in<NoOptions>(*all, "dice", make_dice);
+    add_built_in<NoOptions>(*all, "bce", on_values_or_labels(kBce, binary_cross_entropy_with_logits));
+    add_built_in<NoOptions>(*all, "mse", on_values_or_labels(kMse, mse_loss));
+    add_built_in<NoOptions>(*all, "l1", on_values_or_labels(kL1, l1_loss));
+    return all;
+  }();
   return *registry;
 }
 

@@ -1,8 +1,6 @@
 // The optimizers that a config can name, and their options.
 #include <tapeline/optimizer.h>
 
-#include "optim/built_in_optimizers.h"
-
 namespace tapeline {
 namespace {
 
@@ -25,26 +23,26 @@ Table table_of(AdamOptions& o) {
 }
 
 template <class Kind, class KindOptions>
-std::pair<std::string, OptimizerFactory> entry(const char* name) {
-  return {name, [name](std::vector<Tensor> parameters, const Options& given) {
-            KindOptions options;
-            assign(table_of(options), given, name);
-            return std::make_unique<Kind>(std::move(parameters), options);
-          }};
+void add_optimizer(Registry<OptimizerFactory>& registry, const char* name) {
+  static KindOptions defaults;
+  const auto make = [name](std::vector<Tensor> parameters, const Options& given) {
+    KindOptions options;
+    assign(table_of(options), given, name);
+    return std::make_unique<Kind>(std::move(parameters), options);
+  };
+  registry.add(name, make, table_of(defaults));
 }
 
 }  // namespace
 
-std::vector<BuiltIn> built_in_optimizers() {
-  static AdamOptions adam;
-  static SgdOptions sgd;
-  return {{{"adamw", "adam"}, table_of(adam)}, {{"sgd"}, table_of(sgd)}};
-}
-
 Registry<OptimizerFactory>& optimizers() {
-  static auto* registry = new Registry<OptimizerFactory>(
-      "optimizer",
-      {entry<Sgd, SgdOptions>("sgd"), entry<Adam, AdamOptions>("adam"), entry<AdamW, AdamOptions>("adamw")});
+  static auto* registry = [] {
+    auto* all = new Registry<OptimizerFactory>("optimizer");
+    add_optimizer<AdamW, AdamOptions>(*all, "adamw");
+    add_optimizer<Adam, AdamOptions>(*all, "adam");
+    add_optimizer<Sgd, SgdOptions>(*all, "sgd");
+    return all;
+  }();
   return *registry;
 }
 

@@ -20,7 +20,16 @@ function(tapeline_add_tests name library)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endfunction()
 
+add_test(NAME layers COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/layers.sh ${PROJECT_SOURCE_DIR})
+foreach(library ${TAPELINE_LIBRARIES})
+  add_test(NAME exports_of_${library}
+    COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/exports.sh ${PROJECT_SOURCE_DIR} $<TARGET_FILE:${library}>)
+endforeach()
+
 file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
+if(NOT TAPELINE_IMAGING)
+  list(FILTER folders INCLUDE REGEX "/tests/(framework|ops|models|optim|tasks)/")
+endif()
 foreach(list_file ${folders})
   get_filename_component(folder ${list_file} DIRECTORY)
   add_subdirectory(${folder})

@@ -4,7 +4,6 @@ find_package(yaml-cpp REQUIRED)
 tapeline_add_sources(EXCLUDE "^(cli|export|imaging)/|mpi_module")
 tapeline_compile_cheaply(-O0 config/*.cpp)
 tapeline_compile_cheaply(-Og run/record.cpp)
-target_include_directories(tapeline_train_objects PRIVATE imaging/include)
 target_link_libraries(tapeline_train_objects PRIVATE yaml-cpp PkgConfig::XXHASH ${CMAKE_DL_LIBS})
 
 option(TAPELINE_MPI "Train in several processes, if MPI is installed" ON)

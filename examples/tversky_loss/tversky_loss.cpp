@@ -21,9 +21,18 @@ Tensors overlap_gradient(const GradientCall& call) {
   return {lerp(of_extra, of_hits - of_missed, call.inputs[1]), Tensor()};
 }
 
-Loss tversky(const Options& given) {
-  const Options options = given.over({{"alpha", 0.3}, {"beta", 0.7}}, "tversky");
-  return [alpha = options.number("alpha"), beta = options.number("beta")](const LossInput& input) {
+struct TverskyOptions {
+  double alpha = 0.3;
+  double beta = 0.7;
+
+  option::Table table() {
+    return {{"alpha", &alpha, option::number(), "the weight of false positives"},
+            {"beta", &beta, option::number(), "the weight of false negatives"}};
+  }
+};
+
+Loss tversky(const TverskyOptions& options) {
+  return [alpha = options.alpha, beta = options.beta](const LossInput& input) {
     const int64_t classes = input.prediction.size(1);
     const Tensor labels = input.target.flatten();
     const Tensor probabilities = softmax(input.prediction, 1).movedim(1, -1).reshape({-1, classes});
@@ -46,5 +55,5 @@ TAPELINE_PLUGIN() {
       .composition = count_overlap,
       .differentiable_outputs = 3,
   });
-  losses().add("tversky", tversky);
+  losses().add<TverskyOptions>("tversky", tversky);
 }

@@ -11,12 +11,16 @@ namespace {
 
 void check_value(const Row& row, const Options::Value& value, std::string_view owner) {
   if (row.type.accepts(value)) return;
-  const auto* text = std::get_if<std::string>(&value);
-  const auto* list = std::get_if<std::vector<double>>(&value);
+  const auto quoted = [](const auto& held) {
+    if constexpr (
+        requires { held.front(); } && !requires { held.c_str(); }) {
+      return fmt::format("[{}]", fmt::join(held, ", "));
+    } else {
+      return std::is_arithmetic_v<std::decay_t<decltype(held)>> ? fmt::to_string(held) : fmt::format("'{}'", held);
+    }
+  };
   fail<InputError>("{}: {} must be {}, not {}", owner, row.name, row.type.describe(),
-                   text != nullptr   ? "'" + *text + "'"
-                   : list != nullptr ? fmt::format("[{}]", fmt::join(*list, ", "))
-                                     : fmt::to_string(std::get<double>(value)));
+                   std::visit(quoted, Options::Value::variant(value)));
 }
 
 }  // namespace
@@ -32,15 +36,22 @@ bool Type::accepts(const Options::Value& value) const {
     const auto list = text != nullptr ? parse_shapes(*text) : std::nullopt;
     return list && std::ranges::all_of(*list, [&](const Shape& sizes) { return std::ranges::all_of(sizes, fits); });
   }
+  const bool takes_text = kind == Text || kind == Path, takes_numbers = kind <= Number;
+  const auto has_length = [this](const auto& list) {
+    return longest > 0 && list.size() >= shortest && list.size() <= longest;
+  };
   if (const auto* text = std::get_if<std::string>(&value))
-    return kind == Registered || std::ranges::count(names, *text) > 0;
-  if (const auto* number = std::get_if<double>(&value)) return names.empty() && longest == 0 && fits(*number);
+    return longest == 0 && (takes_text || kind == Registered || std::ranges::count(names, *text) > 0);
+  if (const auto* number = std::get_if<double>(&value)) return takes_numbers && longest == 0 && fits(*number);
+  if (const auto* texts = std::get_if<std::vector<std::string>>(&value)) return takes_text && has_length(*texts);
   const auto& list = std::get<std::vector<double>>(value);
-  return longest > 0 && list.size() >= shortest && list.size() <= longest && std::ranges::all_of(list, fits);
+  return (takes_numbers || list.empty()) && has_length(list) && std::ranges::all_of(list, fits);
 }
 
 std::string Type::describe() const {
   if (kind == Flag) return "true or false";
+  if (kind == Text) return longest > 0 ? "a list of texts" : "text";
+  if (kind == Path) return longest > 0 ? "a list of paths" : "a path";
   if (kind == Choice) return fmt::format("one of {}", fmt::join(names, ", "));
   if (kind == Registered) return fmt::format("{} or a registered name", fmt::join(names, ", "));
   if (kind == Shapes) {
@@ -96,6 +107,11 @@ Variable::Variable(std::vector<Shape>* held)
 Variable::Variable(Options* options, const std::string& name)
     : get([=] { return options->has(name) ? std::optional(options->values().at(name)) : std::nullopt; }),
       set([=](const Value& value) { options->set(name, value); }) {}
+
+const Table* Tables::table(std::string_view name) const {
+  const auto found = tables_.find(name);
+  return found != tables_.end() ? &found->second : nullptr;
+}
 
 void check(const Table& table, std::string_view owner) {
   for (const Row& row : table) {

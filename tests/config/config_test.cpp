@@ -1,11 +1,10 @@
-#include <tapeline/config.h>
+#include <tapeline/image_task.h>
 #include <tapeline/random.h>
 #include <tapeline/unet.h>
 
 #include <bit>
 #include <cmath>
 
-#include "models/built_in_models.h"
 #include "tests/data/scratch.h"
 
 namespace tapeline {
@@ -18,6 +17,8 @@ using Overrides = std::vector<std::string>;
 Config parse(const std::string& rest, const Overrides& overrides = {}) {
   return parse_config("data:\n  train: {images: a, targets: ../b/}\n" + rest, "/project/x/config.yaml", overrides);
 }
+
+UNetOptions unet(const Config& config) { return UNetOptions::from(config.model.options); }
 
 auto parsing(const std::string& rest, const Overrides& overrides = {}) {
   return [=] { parse(rest, overrides); };
@@ -43,7 +44,7 @@ TEST(Config, ValuesAreReadByTheirKeysType) {
   EXPECT_EQ(std::get<double>(config.data.val), 0);
   EXPECT_EQ(config.seed, UINT64_MAX);
   EXPECT_THAT((std::vector{config.device, config.precision.dtype, config.precision.policy.at("upsample"),
-                           config.model.norm, config.model.upsample, config.optimizer.type}),
+                           unet(config).norm, unet(config).upsample, config.optimizer.type}),
               ElementsAre("cuda:1", "bfloat16", "fallthrough", "none", "linear", "adamw"));
   EXPECT_EQ(config.optimizer.options.number("lr"), 3e-4);
   EXPECT_THAT((std::vector{config.train.steps, config.train.batch_size, config.train.checkpoint_every}),
@@ -78,7 +79,7 @@ TEST(Config, FaultsNameTheirLineAndCause) {
       {"optimizer: {type: sgd, nesterov: true}", "needs a momentum"},
       {"model: {dims: 3, upsample: cubic}", "cubic in 3-D"},
       {"deterministic: -1", "true or false"},
-      {"device: gpu", "cpu, cuda, cuda:N, xla or xla:N"},
+      {"device: cuda:x", "cuda, xla or a registered type"},
       {"precision: {policy: {conv: low}}", "fallthrough"},
       {"train: {micro_batch_size: 3}", "must divide"},
       {"train: {steps: 3, epochs: 3}", "keep one"},
@@ -126,7 +127,7 @@ TEST(Config, OverridesMergeByKey) {
   EXPECT_EQ(config.loss[0].weight, 4);
   EXPECT_EQ(config.loss[0].options, Options({{"gamma", 3}}));
   EXPECT_EQ(config.train.epochs, 2);
-  EXPECT_THAT(config.model.channels, ElementsAre(4, 8));
+  EXPECT_THAT(unet(config).channels, ElementsAre(4, 8));
   EXPECT_EQ(config.data.train.images, std::filesystem::current_path() / "my #1: x");
   EXPECT_EQ(config.data.train.targets, "/project/b");
   for (const char* wrong : {"seed", "=1", "a..b=1", "train.step=1", "model.channels=[1"})
@@ -162,9 +163,9 @@ TEST(Config, PluginTypesKeepTheirOptionsAndOrigin) {
   EXPECT_EQ(config.loss.at(0).options, Options({{"side", "left"}}));
   EXPECT_EQ(config.where("loss.edge"), "/project/x/config.yaml:5: loss.edge");
   EXPECT_EQ(model_options(validated(config).model), model_options(config.model));
-  const Options unet = model_options(parse("model: {activation: {type: snake, a: 2}}").model);
-  EXPECT_EQ(unet.text("activation"), "snake");
-  EXPECT_EQ(unet.number("activation.a"), 2);
+  const Options own = model_options(parse("model: {activation: {type: snake, a: 2}}").model);
+  EXPECT_EQ(own.text("activation"), "snake");
+  EXPECT_EQ(own.number("activation.a"), 2);
 }
 
 TEST(Config, ResolvedTextRoundTripsExactly) {
@@ -189,7 +190,7 @@ TEST(Config, DataKeysHaveSeveralFormsAndRoundTrip) {
       "  classes: {a: 0, b: {values: [1, [1, 2, 3]]}}\n  ignore: {values: [8, 9]}\n  spacing: 1.5\n  nodata: .NaN\n"
       "  normalize: [CT, {mean: [1, 2], std: 4, clip: [-1, 7]}]\n  axes: stored\n  slices: yes\n  mask_channel: 0",
       {"data.train.images=['/{id}/a.png', '/{id}/b.png']", "data.train.scored={id}/*.gif", "data.group_by=[a-z]+"});
-  for (const DataConfig& d : {given.data, parse_config(to_yaml(given), "/elsewhere/config.yaml").data}) {
+  for (const DataConfig& d : {given.data, Config(parse_config(to_yaml(given), "/elsewhere/config.yaml")).data}) {
     EXPECT_EQ(d.train.images, "/{id}/a.png");
     EXPECT_THAT(d.train.more_images, ElementsAre("/{id}/b.png"));
     EXPECT_EQ(d.train.scored, std::filesystem::current_path() / "{id}/*.gif");
@@ -203,7 +204,7 @@ TEST(Config, DataKeysHaveSeveralFormsAndRoundTrip) {
                                                   ChannelNormalization{Normalization::Fixed, 1, 4, clip},
                                                   ChannelNormalization{Normalization::Fixed, 2, 4, clip}));
   }
-  const DataConfig words = validated(parse("  spacing: auto\n  nodata: null\n  normalize: ImageNet")).data;
+  const DataConfig words = Config(validated(parse("  spacing: auto\n  nodata: null\n  normalize: ImageNet"))).data;
   EXPECT_TRUE(words.spacing == std::vector<double>() && !words.file_nodata && !words.nodata);
   EXPECT_TRUE(words.normalize == Normalization::ImageNet && words.normalize_channels.empty());
 }
@@ -212,10 +213,10 @@ TEST(Config, ModelKeysAndGroupsRoundTrip) {
   const Config given = parse(
       "model: {strides: [[1, '2'], 2, 3], kernels: Auto}\n"
       "optimizer: {groups: [{match: '*.bias', weight_decay: 0}, {match: a, lr_scale: 1e-2, frozen: yes}]}");
-  for (const Config& c : {given, validated(given)}) {
-    EXPECT_THAT(c.model.strides, ElementsAre(Shape{1, 2}, Shape{2}, Shape{3}));
-    EXPECT_TRUE(c.model.kernels.empty());
-    EXPECT_THAT(c.optimizer_groups, ElementsAre(testing::FieldsAre("*.bias", 1, 0, false),
+  for (const Config& c : {given, Config(validated(given))}) {
+    EXPECT_THAT(unet(c).strides, ElementsAre(Shape{1, 2}, Shape{2}, Shape{3}));
+    EXPECT_TRUE(unet(c).kernels.empty());
+    EXPECT_THAT(c.optimizer.groups, ElementsAre(testing::FieldsAre("*.bias", 1, 0, false),
                                                 testing::FieldsAre("a", 0.01, std::nullopt, true)));
   }
   const auto weights = [](const std::string& value) {
@@ -225,7 +226,7 @@ TEST(Config, ModelKeysAndGroupsRoundTrip) {
   EXPECT_EQ(weights("./imagenet"), "/project/x/imagenet");
   EXPECT_EQ(model_options(parse("model: resnet_unet").model), Options({{"dims", 2}, {"encoder", "resnet18"}}));
   for (const char* wrong : {"model: {strides: 2}", "model: {strides: [[2, [2]]]}", "model: {kernels: [0]}",
-                            "model: {encoder_weights: imagenet}", "model: {type: resnet_unet, channels: [4]}",
+                            "model: {init_parts: [encoder]}", "model: {type: resnet_unet, channels: [4]}",
                             "model: {type: resnet_unet, depth: 4}", "model: {add_input: true}",
                             "optimizer: {groups: [{frozen: true}]}", "optimizer: {groups: [{match: a, lr: 1}]}"}) {
     EXPECT_THAT(parsing(wrong), Refuses("config.yaml:3: ")) << wrong;
@@ -244,30 +245,29 @@ TEST(Config, DifferencesNameKeysAndBothValues) {
 TEST(Config, OneMadeInCodeIsCheckedToo) {
   Config config;
   config.data.train = {"a", "b"};
-  config.optimizer = {"sgd"};
-  EXPECT_EQ(validated(config).data.train.images, std::filesystem::current_path() / "a");
+  config.optimizer = {{"sgd"}};
+  EXPECT_EQ(Config(validated(config)).data.train.images, std::filesystem::current_path() / "a");
   EXPECT_EQ(validated(config).optimizer.options.number("lr"), 1e-3);
   config.optimizer.options.set("momentun", 0.9);
   EXPECT_THAT([&] { validated(config); }, Refuses("optimizer.momentun", "optimizer.momentum"));
-  config.model.dropout = NAN;
+  config.model.options.set("dropout", NAN);
   EXPECT_THAT([&] { validated(config); }, Refuses("model.dropout"));
 }
 
 TEST(Config, AgreesWithTheModelOnEveryDefaultAndLimit) {
   const Options defaults = model_options(parse("").model);
-  const option::BuiltIn unet = built_in_models().at(0);
-  for (const option::Row& row : unet.table) {
+  for (const option::Row& row : *models().table("unet")) {
     if (row.name.ends_with("_channels")) continue;  // The data decides them.
     EXPECT_TRUE(defaults.values().at(row.name) == row.variable.get()) << row.name;
   }
   for (const size_t levels : {1, 16, 17}) {
     Config config = parse("");
-    config.model.channels.assign(levels, 1);
+    config.model.options.set("channels", std::vector<double>(levels, 1));
     if (levels <= 16) {
       EXPECT_EQ(models().at("unet")(model_options(validated(config).model))->total_stride(), 1 << (levels - 1));
     } else {
       EXPECT_THAT([&] { validated(config); }, Refuses("1 to 16 whole numbers"));
-      EXPECT_THAT([&] { UNet({.channels = config.model.channels}); }, Refuses("1 to 16 whole numbers"));
+      EXPECT_THAT([&] { UNet({.channels = std::vector<int64_t>(levels, 1)}); }, Refuses("1 to 16 whole numbers"));
     }
   }
 }
@@ -281,7 +281,7 @@ TEST_F(ConfigFiles, ExtendsMergesMapsReplacesListsAndKeepsEachFilesFolder) {
       put("b.yaml", "extends: base/a.yaml\nmodel: {channels: [9]}\ndata: {train: {targets: u}}\ntrain: {steps: 4}"));
   EXPECT_EQ(config.data.train.images, root / "base/i");
   EXPECT_EQ(config.data.train.targets, root / "u");
-  EXPECT_THAT(config.model.channels, ElementsAre(9));
+  EXPECT_THAT(unet(config).channels, ElementsAre(9));
   EXPECT_THAT(config.where("model.norm"), testing::EndsWith("a.yaml:2: model.norm"));
   EXPECT_FALSE(config.train.epochs);
 }
@@ -289,7 +289,7 @@ TEST_F(ConfigFiles, ExtendsMergesMapsReplacesListsAndKeepsEachFilesFolder) {
 TEST_F(ConfigFiles, ExtendsMayGoSixteenFilesDeep) {
   put("0.yaml", "data: {train: {images: i, targets: t}}");
   for (int i = 1; i <= 17; ++i) put(std::to_string(i) + ".yaml", "extends: " + std::to_string(i - 1) + ".yaml");
-  EXPECT_EQ(load_config(root / "16.yaml").data.train.images, root / "i");
+  EXPECT_EQ(Config(load_config(root / "16.yaml")).data.train.images, root / "i");
   EXPECT_THAT([&] { load_config(root / "17.yaml"); }, Refuses("16 files deep"));
 }
 

@@ -1,12 +1,13 @@
 // The real NVRTC. The driver's double loads its images, checks their architecture and kernels, and runs nothing.
 #include <fmt/core.h>
 #include <tapeline/autograd.h>
+#include <tapeline/execution.h>
+#include <tapeline/image_task.h>
+#include <tapeline/op_check.h>
 
 #include <mutex>
 #include <sstream>
 
-#include <tapeline/execution.h>
-#include <tapeline/op_check.h>
 #include "framework/cuda/compiler.h"
 #include "tests/cuda/doubles/machine.h"
 #include "tests/cuda/support.h"
@@ -70,7 +71,8 @@ class CudaCompiler : public Project, public testing::WithParamInterface<int> {
                       "data.val=0",
                       "train.patience=null",
                       "data.augment={rotate: 0, scale: 0}"};
-    if (given.data.task == Task::Segmentation) overrides = overrides + Strings{classes + "]", "data.ignore=null"};
+    if (given.data.task == ImageTaskKind::Segmentation)
+      overrides = overrides + Strings{classes + "]", "data.ignore=null"};
     if (portable) {
       if (!given.deterministic || !given.fusion.emulate_precision_casts) return;
       overrides.emplace_back("portable_bits=true");
@@ -83,7 +85,7 @@ class CudaCompiler : public Project, public testing::WithParamInterface<int> {
 
     const NoGradScope no_grad;
     const AutocastScope autocast(device.type, job.autocast());
-    Shape shape = job.config().data.patch;
+    Shape shape = Config(job.config()).data.patch;
     shape.insert(0, 1);
     shape.insert(0, 1);
     learner.model().eval();

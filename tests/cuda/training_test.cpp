@@ -1,5 +1,6 @@
 // Whole runs through the back end's host code, against the doubles.
 #include <tapeline/predictor.h>
+#include <tapeline/run_folder.h>
 #include <tapeline/unet.h>
 
 #include <csignal>
@@ -8,7 +9,6 @@
 #include "tests/cuda/support.h"
 #include "tests/train/project.h"
 #include "train/loop/learner.h"
-#include "train/run/folder.h"
 
 namespace tapeline {
 namespace {

@@ -153,7 +153,8 @@ TEST_F(Data, GreyAmongRgbIsWidenedAndFlatChannelsStayFinite) {
   EXPECT_THAT(dataset.example(Split::Train, 1)->image.values, ElementsAre(-1, 0, 1, 1, 0, -1));
   EXPECT_THAT(
       [&] {
-        DataSpec().make_example({read_image(at("images/b.png"))}, {"", {"b.png"}}, task_definition(Task::Segmentation));
+        DataSpec().make_example({read_image(at("images/b.png"))}, {"", {"b.png"}},
+                                task_definition(ImageTaskKind::Segmentation));
       },
       Refuses("b.png", "3 channels"));
 }

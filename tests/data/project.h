@@ -1,10 +1,33 @@
 #pragma once
 
+#include <tapeline/image_task.h>
+
 #include "tests/data/fixtures.h"
-#include "train/imaging/data/dataset.h"
+#include "train/imaging/data/sampler.h"
 #include "train/imaging/tasks/task.h"
 
 namespace tapeline {
+
+/// Consecutive samples, channels-last. The vectors that the task does not use stay empty.
+struct Patches {
+  Patches(const Dataset& dataset, const Sampler& sampler, const Shape& size, int64_t first, int64_t count) {
+    const DataSpec& spec = dataset.spec();
+    const auto grow = [&](auto& values, int64_t channels) {
+      values.resize(values.size() + size.product() * channels);
+      return std::span(values).last(size.product() * channels);
+    };
+    std::vector<uint8_t> inside;
+    for (int64_t position = first; position < first + count; ++position) {
+      sampler.draw(position, {size, grow(images, spec.in_channels), grow(labels, spec.learns_labels() ? 1 : 0),
+                              grow(targets, spec.target.channels), grow(spec.learns_labels() ? inside : scored, 1)});
+    }
+  }
+
+  std::vector<float> images;
+  std::vector<int16_t> labels;
+  std::vector<float> targets;
+  std::vector<uint8_t> scored;
+};
 
 /// A folder of images and one of masks, with a config for them.
 class ProjectTest : public ScratchTest {

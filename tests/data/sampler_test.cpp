@@ -2,7 +2,6 @@
 #include <set>
 
 #include "tests/data/project.h"
-#include "train/imaging/data/loader.h"
 
 namespace tapeline {
 namespace {
@@ -20,15 +19,14 @@ class Sampling : public ProjectTest {
     return {*dataset_, config(overrides).data, patch, seed};
   }
 
-  Batch draw(const Shape& patch, const Overrides& overrides, int64_t count, int64_t first = 0, uint64_t seed = 0) {
-    Batch batch;
-    sampler(patch, overrides, seed).fill(batch, first, count);
-    return batch;
+  Patches draw(const Shape& patch, const Overrides& overrides, int64_t count, int64_t first = 0, uint64_t seed = 0) {
+    const Sampler made = sampler(patch, overrides, seed);
+    return {*dataset_, made, patch, first, count};
   }
 
   /// The distinct images among many samples.
   std::set<std::vector<float>> forms(const Shape& patch, const Overrides& overrides) {
-    const Batch batch = draw(patch, overrides, 200);
+    const Patches batch = draw(patch, overrides, 200);
     const int64_t size = std::ssize(batch.images) / 200;
     std::set<std::vector<float>> found;
     for (int64_t i = 0; i < 200; ++i)
@@ -64,10 +62,10 @@ TEST_F(Sampling, EachEpochVisitsEveryFileInANewOrder) {
 
 TEST_F(Sampling, SmallImagesArePaddedAndPaddingIsNotScored) {
   add("a.png", row_of({7, 8}), row_of({0, 1}));
-  const Batch masks = draw({2, 3}, {}, 1);
+  const Patches masks = draw({2, 3}, {}, 1);
   EXPECT_THAT(masks.images, ElementsAre(7, 8, 0, 0, 0, 0));
   EXPECT_THAT(masks.labels, ElementsAre(0, 1, -100, -100, -100, -100));
-  const Batch values = draw({2, 3}, {"data.task=regression"}, 1);
+  const Patches values = draw({2, 3}, {"data.task=regression"}, 1);
   EXPECT_THAT(values.targets, ElementsAre(-1, 1, 0, 0, 0, 0));
   EXPECT_THAT(values.scored, ElementsAre(1, 1, 0, 0, 0, 0));
   EXPECT_THAT(forms({1, 3}, {"data.augment.flip=on"}), ElementsAre(ElementsAre(0, 8, 7), ElementsAre(7, 8, 0)));
@@ -85,7 +83,7 @@ TEST_F(Sampling, CropsFlipsAndTurnsReachEveryFormAndNoOther) {
   add("a.tif", ramp({2, 2, 2}, 2), ramp({2, 2, 2}));
   EXPECT_EQ(forms({2, 2, 2}, {"data.augment.flip=on"}).size(), 8);
   EXPECT_EQ(forms({2, 2, 2}, {"data.augment={flip: on, rotate90: on}"}).size(), 16);
-  const Batch batch = draw({3, 1, 4}, {"data.augment={flip: on, rotate90: on}"}, 50);
+  const Patches batch = draw({3, 1, 4}, {"data.augment={flip: on, rotate90: on}"}, 50);
   for (size_t i = 0; i < batch.labels.size(); ++i)
     ASSERT_EQ(batch.images[2 * i + 1], batch.labels[i] < 0 ? 0 : 2 * batch.labels[i] + 1);
 }
@@ -103,7 +101,7 @@ TEST_F(Sampling, WarpShareLeavesTheOtherPatchesSharp) {
 TEST_F(Sampling, WarpsMoveImageAndTargetTogether) {
   for (const Shape& patch : {Shape{16, 20}, Shape{6, 12, 10}}) {
     add_blocks("a.tif", patch.size() == 2 ? Shape{21, 18} : Shape{8, 14, 15});
-    const Batch masks = draw(patch, {kWarps}, 8);
+    const Patches masks = draw(patch, {kWarps}, 8);
     int64_t blended = 0, padded = 0;
     for (size_t i = 0; i < masks.labels.size(); ++i) {
       // The nearest of the eight neighbours has at least an eighth of the weight.
@@ -113,7 +111,7 @@ TEST_F(Sampling, WarpsMoveImageAndTargetTogether) {
     }
     EXPECT_GT(blended, 0);
     EXPECT_THAT(padded, testing::AllOf(testing::Gt(0), testing::Lt(masks.labels.size() / 2)));
-    const Batch values =
+    const Patches values =
         draw(patch, {kWarps, kIntensities, "data.task=regression", "data.normalize_targets=like_image"}, 8);
     EXPECT_EQ(values.images, values.targets);
   }
@@ -121,7 +119,7 @@ TEST_F(Sampling, WarpsMoveImageAndTargetTogether) {
 
 TEST_F(Sampling, RotationAndZoomStayWithinTheirAmounts) {
   add("a.tif", ramp({41, 41}, 1, SampleType::Float32), ramp({41, 41}));
-  const Batch batch = draw({41, 41}, {"data.augment={rotate: 30, scale: 0.25}", "data.threshold=1"}, 60);
+  const Patches batch = draw({41, 41}, {"data.augment={rotate: 30, scale: 0.25}", "data.threshold=1"}, 60);
   std::set<double> angles, zooms;
   for (int64_t i = 0; i < 60; ++i) {
     // The ramp rises by 41 down and 1 across, so the slopes at the centre give the matrix.
@@ -146,7 +144,7 @@ TEST_F(Sampling, EachIntensityChangeActsWithinItsAmountAndSparesPadding) {
   };
   for (const Case& c :
        {Case{"brightness", 2, deviation}, {"contrast", 3, 2}, {"gamma", 2, 1}, {"noise", 2, 4 * deviation}}) {
-    const Batch batch = draw({1, 7}, {std::string("data.augment.") + c.name + "=1"}, 100);
+    const Patches batch = draw({1, 7}, {std::string("data.augment.") + c.name + "=1"}, 100);
     double most = 0;
     for (size_t i = 0; i < 100; ++i) {
       most = std::max<double>(most, std::abs(batch.images[7 * i + c.pixel] - (c.pixel == 2 ? 2.0F : 4.0F)));
@@ -172,30 +170,22 @@ TEST_F(Sampling, ForegroundShareFindsARarePixelEvenInAnotherFile) {
 TEST_F(Sampling, ASampleDependsOnlyOnSeedAndPosition) {
   for (int i = 0; i < 3; ++i) add_blocks(std::to_string(i) + ".png", {12 + i, 15});
   Overrides all = {kWarps, kIntensities, "data.augment.noise=0.1", "data.foreground_share=0.5"};
-  const Batch whole = draw({8, 8}, all, 12);
+  const Patches whole = draw({8, 8}, all, 12);
   EXPECT_NE(draw({8, 8}, all, 12, 0, 1).images, whole.images);
   all.emplace_back("data.cache_mib=0");
-  for (const int threads : {1, 3}) {
-    // As the second of two processes, resumed at sample 2.
-    Loader loader(
-        sampler({8, 8}, all), 1, [](int64_t n) { return n < 5 ? std::optional(3 + 2 * n) : std::nullopt; }, threads);
-    for (int64_t position = 3; position < 12; position += 2) {
-      const Batch& batch = loader.next();
-      ASSERT_EQ(batch.first, position);
-      EXPECT_TRUE(std::equal(batch.images.begin(), batch.images.end(), whole.images.begin() + position * 64));
-      EXPECT_TRUE(std::equal(batch.labels.begin(), batch.labels.end(), whole.labels.begin() + position * 64));
-    }
-    EXPECT_THROW(loader.next(), Error);
+  for (const int64_t position : {11, 3, 7}) {
+    const Patches one = draw({8, 8}, all, 1, position);
+    EXPECT_TRUE(std::equal(one.images.begin(), one.images.end(), whole.images.begin() + position * 64));
+    EXPECT_TRUE(std::equal(one.labels.begin(), one.labels.end(), whole.labels.begin() + position * 64));
   }
 }
 
-TEST_F(Sampling, TheLoaderPassesErrorsOnAndStopsWhenDropped) {
+TEST_F(Sampling, AFileThatHasChangedIsNamed) {
   for (const char* name : {"a.png", "b.png"}) add_mask(name, ramp({1, 2}));
   const Sampler in_order = sampler({1, 2}, {"data.shuffle=no"});
   put("images/b.png", "");
-  Loader loader(in_order, 1, [](int64_t n) { return n; });
-  EXPECT_THAT(loader.next().labels, ElementsAre(0, 1));
-  EXPECT_THAT([&] { loader.next(); }, Refuses("b.png"));
+  EXPECT_THAT(Patches(*dataset_, in_order, {1, 2}, 0, 1).labels, ElementsAre(0, 1));
+  EXPECT_THAT([&] { Patches(*dataset_, in_order, {1, 2}, 1, 1); }, Refuses("b.png"));
 }
 
 }  // namespace

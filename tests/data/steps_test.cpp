@@ -60,11 +60,9 @@ class Preprocessing : public ProjectTest {
     return warnings;
   }
 
-  Batch draw(const Shape& patch, const Overrides& overrides, int64_t count) const {
+  Patches draw(const Shape& patch, const Overrides& overrides, int64_t count) const {
     const Dataset dataset = open(overrides);
-    Batch batch;
-    Sampler(dataset, config(overrides).data, patch, 0).fill(batch, 0, count);
-    return batch;
+    return {dataset, Sampler(dataset, config(overrides).data, patch, 0), patch, 0, count};
   }
 
   static Image floats(std::vector<float> values) { return row_of(std::move(values), 1, SampleType::Float32); }
@@ -184,7 +182,7 @@ TEST_F(Preprocessing, FittedStepsAndExamplesAreTheSameOnAnyNumberOfThreads) {
 TEST_F(Preprocessing, WarpsKeepLengths) {
   // The ramp rises by 1 in each mm along x and by 21 * 21 / 4 along z. A turn keeps the length of that slope.
   add_volume("a", {21, 21, 21}, affine_of({1, 1, 4}));
-  const Batch batch = draw({21, 21, 21}, {"model.dims=3", "data.normalize=none", "data.augment.rotate=40"}, 5);
+  const Patches batch = draw({21, 21, 21}, {"model.dims=3", "data.normalize=none", "data.augment.rotate=40"}, 5);
   for (int64_t i = 0; i < 5; ++i) {
     const float* centre = &batch.images[i * 9261 + 9261 / 2];
     EXPECT_NEAR(std::hypot(centre[1] - *centre, centre[21] - *centre, (centre[441] - *centre) / 4),
@@ -208,7 +206,7 @@ TEST_F(Preprocessing, SlicesComeWholeFromEveryDepthOfAVolume) {
                                "data.augment={rotate: 30, scale: 0.2, elastic: 1}"};
   EXPECT_EQ(open(overrides).samples_per_epoch(), 5);
   EXPECT_EQ(open(overrides).auto_patch(2), Shape({8, 8}));
-  const Batch batch = draw({8, 8}, overrides, 60);
+  const Patches batch = draw({8, 8}, overrides, 60);
   std::set<std::set<int>> depths;
   for (size_t first = 0; first < batch.images.size(); first += 64) {
     std::set<int> own;
@@ -237,7 +235,7 @@ TEST_F(Preprocessing, EachMethodNormalisesAsItSays) {
 TEST_F(Preprocessing, TinyValuesAreKeptButNotByAReleasedModel) {
   add("a.tif", floats({1e-30F, 3e-30F}), row_of({0, 1}));
   EXPECT_THAT(values({}), Pointwise(FloatNear(1e-6), {-1.0F, 1.0F}));
-  const Dataset released(config(), task_definition(Task::Segmentation), 1, 1);
+  const Dataset released(config(), task_definition(ImageTaskKind::Segmentation), 1, 1);
   EXPECT_THAT(released.example(Split::Train, 0)->image.values, Each(FloatNear(0, 1e-20)));
   EXPECT_EQ(released.summary().digest, open().summary().digest);
 }
@@ -247,11 +245,11 @@ TEST_F(Preprocessing, NoDataTakesNoPartInStatisticsOrLosses) {
     const std::string declared = std::isnan(nodata) ? "data.nodata=nan" : "data.nodata=-9999";
     add("a.tif", floats({1, nodata, 3, 1, 3}), floats({0, 1, 1, nodata, 0}));
     EXPECT_THAT(open({declared}).summary().class_pixels, ElementsAre(2, 1));
-    const Batch masks = draw({1, 5}, {declared}, 1);
+    const Patches masks = draw({1, 5}, {declared}, 1);
     EXPECT_THAT(masks.images, ElementsAre(-1, 0, 1, -1, 1));
     EXPECT_THAT(masks.labels, ElementsAre(0, kIgnoredLabel, 1, kIgnoredLabel, 0));
     EXPECT_EQ(draw({1, 5}, {declared, "data.augment={noise: 1, gamma: 1, brightness: 1}"}, 1).images[1], 0);
-    const Batch values = draw({1, 5}, {declared, "data.task=regression", "data.normalize_targets=dataset"}, 1);
+    const Patches values = draw({1, 5}, {declared, "data.task=regression", "data.normalize_targets=dataset"}, 1);
     EXPECT_THAT(values.scored, ElementsAre(1, 0, 1, 0, 1));
     EXPECT_THAT(values.targets, Pointwise(FloatNear(1e-4), {-0.7071F, 0.0F, 1.4142F, 0.0F, -0.7071F}));
   }
@@ -260,7 +258,7 @@ TEST_F(Preprocessing, NoDataTakesNoPartInStatisticsOrLosses) {
 
 TEST_F(Preprocessing, ABlackBorderTakesNeitherTheBackgroundNorDarkColours) {
   add("a.png", row_of({0, 0, 0, 9, 0, 0, 5, 5, 5}, 3), row_of({0, 0, 1}));
-  const Batch batch = draw({1, 3}, {"data.nodata=0"}, 1);
+  const Patches batch = draw({1, 3}, {"data.nodata=0"}, 1);
   EXPECT_THAT(batch.labels, ElementsAre(kIgnoredLabel, 0, 1));
   EXPECT_THAT(batch.images, ElementsAre(0, 0, 0, 1, -1, -1, -1, 1, 1));
 }
@@ -288,7 +286,7 @@ TEST_F(Preprocessing, EveryPatchHasAScoredPixel) {
   mask.values[3000] = 1;
   add_mask("scribble.png", mask);
   EXPECT_THAT(open(overrides).summary().warnings, Contains(HasSubstr("unlabelled")));
-  const Batch batch = draw({4, 4}, overrides, 100);
+  const Patches batch = draw({4, 4}, overrides, 100);
   for (auto first = batch.labels.begin(); first != batch.labels.end(); first += 16)
     ASSERT_LT(std::count(first, first + 16, kIgnoredLabel), 16);
 }
@@ -314,7 +312,7 @@ TEST_F(Preprocessing, AnInputUnlikeTheTrainingDataGetsAWarning) {
 TEST_F(Preprocessing, TheDigestCoversWhatValuesMeanExceptInFormat1) {
   const auto digests = [&](const Overrides& overrides) {
     return std::pair(open(overrides).summary().digest,
-                     Dataset(config(overrides), task_definition(Task::Segmentation), 1, 1).summary().digest);
+                     Dataset(config(overrides), task_definition(ImageTaskKind::Segmentation), 1, 1).summary().digest);
   };
   Image mask = row_of({0, 1, 2});
   mask.palette = {{0, 0, 0}, {255, 0, 0}, {0, 255, 0}};

@@ -1,5 +1,5 @@
-#include <tapeline/config.h>
 #include <tapeline/error.h>
+#include <tapeline/imaging_config.h>
 
 #include <cstdlib>
 #include <sstream>

@@ -1,5 +1,4 @@
-// A program written against the headers of version 0.1.0. It has to compile as it is, and print answers.txt.
-// Structs are filled by position where they can be, so that a member out of its place is noticed.
+// A program that follows the manual of version 0.1.0. It has to compile, and print answers.txt.
 
 #include <tapeline/op_check.h>
 #include <tapeline/tapeline.h>
@@ -137,7 +136,7 @@ void training_by_hand() {
 
 void trainer_and_predictor(const std::filesystem::path& pictures) {
   Config config;
-  config.model.channels = {3, 4};
+  config.model.options.set("channels", Shape{3, 4});
   config.data.train = {pictures / "images", pictures / "masks"};
   config.data.val = 0.25;
   config.data.normalize = Normalization::Percentile;

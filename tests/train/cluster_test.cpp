@@ -1,6 +1,7 @@
 // Schedulers, containers and shared file systems.
 #include <sys/stat.h>
 #include <tapeline/machine.h>
+#include <tapeline/run_folder.h>
 #include <unistd.h>
 
 #include <cmath>
@@ -11,7 +12,6 @@
 #include "tests/train/project.h"
 #include "train/distributed/process_group.h"
 #include "train/loop/stop_signals.h"
-#include "train/run/folder.h"
 
 namespace tapeline {
 namespace {

@@ -1,9 +1,10 @@
+#include <tapeline/run_folder.h>
+
 #include <csignal>
 #include <nlohmann/json.hpp>
 #include <thread>
 
 #include "tests/train/project.h"
-#include "train/run/folder.h"
 
 namespace tapeline {
 namespace {

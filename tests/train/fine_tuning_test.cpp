@@ -147,7 +147,7 @@ TEST_F(FineTuning, FrozenLayersTakeNoBackwardWorkOrMemory) {
     const ProcessGroup alone;
     const MemoryPlan plan = plan_memory(job, alone, Monitor::silent(), 0);
     Cost found{0, plan.arena, plan.state};
-    for (const KernelReport& kernel : Learner(job, alone).dry_step({16, 16}, 4, 1).kernels)
+    for (const KernelReport& kernel : Learner(job, alone).dry_step(4, 1).kernels)
       found.backward_convolutions += std::ranges::count(kernel.ops, "conv_backward", &OpReport::name) > 0 ? 1 : 0;
     return found;
   };

@@ -38,7 +38,8 @@ TEST(Scores, CountFalsePositivesAndLeaveOutBothEmpty) {
 }
 
 TEST(Scores, PsnrIsOfWhatTheFileWouldHold) {
-  const DataSpec spec{.task = Task::Regression, .target = {.channels = 1, .type = SampleType::UInt8, .peak = 255}};
+  const DataSpec spec{.task = ImageTaskKind::Regression,
+                      .target = {.channels = 1, .type = SampleType::UInt8, .peak = 255}};
   const Example example{.targets = {55, 255, NAN}};
   // 55 and 255, against 65 and a clamped 255.
   EXPECT_NEAR(task_definition(spec.task).score({.values = {65.2, 1855, 7}}, spec, example).score.value(), 31.141, 1e-3);

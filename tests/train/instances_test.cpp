@@ -95,7 +95,7 @@ TEST(InstanceShapes, EachFrameOfATimeSeriesHasItsOwnObjects) {
   auto geometry = std::make_shared<ImageGeometry>();
   geometry->time_points = 2;
   const Image ids{{2, 1, 4}, 1, {5, 0, 0, 7, 5, 0, 0, 7}, SampleType::UInt8, {}, {.geometry = geometry}};
-  const TaskDefinition& task = task_definition(Task::Instances);
+  const TaskDefinition& task = task_definition(ImageTaskKind::Instances);
   Example example{.route = Route::unchanged(ids.size)};
   example.route.source = ids.source;
   task.encode(ids, {}, example);
@@ -123,7 +123,7 @@ class Instances : public Project {
                [&](Image& image, Image& ids) { std::tie(image, ids) = make_cluster(size, index++); });
   }
   Dataset open(const Strings& overrides = {}) const {
-    return {config(kTask + overrides), task_definition(Task::Instances), 1};
+    return {config(kTask + overrides), task_definition(ImageTaskKind::Instances), 1};
   }
 
   const Strings kTask = {"data.task=instances"};
@@ -136,7 +136,7 @@ TEST_F(Instances, TrainsPredictsAcrossTilesAndWritesTheTable) {
   EXPECT_GT(result.best.value().score, 0.9);
   EXPECT_THAT(read_file(root / "run/report.html"), HasSubstr("data:image/png"));
   EXPECT_EQ(recorder.warnings.find("mask"), std::string::npos) << recorder.warnings;
-  EXPECT_EQ(load_config(root / "run").data.task, Task::Instances);
+  EXPECT_EQ(load_config(root / "run").data.task, ImageTaskKind::Instances);
 
   const auto [image, truth] = make_cluster({96, 104}, 9);
   const Image tiled = Predictor(root / "run", {.tile = {32}}).predict(image).result;
@@ -187,7 +187,7 @@ TEST_F(Instances, FilesForEachObjectEqualALabelImage) {
 }
 
 TEST_F(Instances, CoresStayApartUnderWarpsAndResampling) {
-  const TaskDefinition& task = task_definition(Task::Instances);
+  const TaskDefinition& task = task_definition(ImageTaskKind::Instances);
   const AugmentConfig augment{.flip = true, .rotate90 = true, .rotate = 10, .scale = 0.2, .elastic = 0.5};
   for (const Extents& size : {Extents{14, 32, 44}, Extents{9, 21, 29}, Extents{20, 46, 63}}) {
     auto [image, ids] = make_cluster({14, 32, 44}, 0);
@@ -218,8 +218,8 @@ TEST_F(Instances, MoreThan65535ObjectsSurviveInAndOut) {
     ids.values.push_back(static_cast<float>(id));
   }
   write_image(root / "ids.tif", ids);
-  const TaskDefinition& task = task_definition(Task::Instances);
-  const DataSpec spec{.task = Task::Instances};
+  const TaskDefinition& task = task_definition(ImageTaskKind::Instances);
+  const DataSpec spec{.task = ImageTaskKind::Instances};
   Example example{.route = Route::unchanged(ids.size)};
   task.encode(read_image(root / "ids.tif"), spec, example);
   task.prepare(example);

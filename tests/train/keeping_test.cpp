@@ -1,11 +1,12 @@
 // A run's folder loses nothing, and tells the truth.
+#include <tapeline/run_folder.h>
+
 #include <csignal>
 #include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "tests/train/project.h"
 #include "train/imaging/predict/model_file.h"
-#include "train/run/folder.h"
 
 namespace tapeline {
 namespace {

@@ -98,19 +98,19 @@ TEST_F(Plan, ReadsBothKindsOfDatasetJson) {
 }
 
 TEST_F(Plan, TellsTheTaskFromTheTargets) {
-  EXPECT_EQ(guessed().data.task, Task::Segmentation);
+  EXPECT_EQ(guessed().data.task, ImageTaskKind::Segmentation);
   write_masks([](int64_t, int64_t y, int64_t) { return y / 4; });
-  EXPECT_EQ(guessed().data.task, Task::Segmentation);
+  EXPECT_EQ(guessed().data.task, ImageTaskKind::Segmentation);
   write_masks([](int64_t index, int64_t y, int64_t) { return y / 2 <= 4 + index ? y / 2 : 0; });
-  EXPECT_EQ(guessed().data.task, Task::Instances);
-  EXPECT_EQ(guessed({"data.task=segmentation"}).data.task, Task::Segmentation);
+  EXPECT_EQ(guessed().data.task, ImageTaskKind::Instances);
+  EXPECT_EQ(guessed({"data.task=segmentation"}).data.task, ImageTaskKind::Segmentation);
   const Strings unnamed = {"data.train.targets=" + (root / "b").string()};
   fs::create_directory_symlink(root / "masks", root / "b");
   write_masks([](int64_t, int64_t y, int64_t x) { return (37 * x + 11 * y) % 200; });
-  EXPECT_EQ(guessed(unnamed).data.task, Task::Regression);
-  EXPECT_EQ(guessed().data.task, Task::Segmentation);
+  EXPECT_EQ(guessed(unnamed).data.task, ImageTaskKind::Regression);
+  EXPECT_EQ(guessed().data.task, ImageTaskKind::Segmentation);
   write_masks([](int64_t index, int64_t y, int64_t x) { return (x + y * (2 + index)) / 4; });
-  EXPECT_EQ(guessed(unnamed).data.task, Task::Regression);
+  EXPECT_EQ(guessed(unnamed).data.task, ImageTaskKind::Regression);
   write_masks([](int64_t, int64_t y, int64_t x) { return y > 20 ? 255 : x + y == 0 ? 3 : 0; });
   EXPECT_FALSE(guessed().data.ignore);
   write_masks([](int64_t index, int64_t y, int64_t x) { return x < 12 ? 255 : x < 14 ? 3 * y + 9 * x + index : 0; });

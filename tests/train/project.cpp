@@ -4,9 +4,8 @@
 #include <spawn.h>
 #include <sys/wait.h>
 #include <tapeline/random.h>
+#include <tapeline/run_folder.h>
 #include <unistd.h>
-
-#include "train/run/folder.h"
 
 namespace tapeline {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <tapeline/grad_scaler.h>
 #include <tapeline/image.h>
+#include <tapeline/image_task.h>
 #include <tapeline/trainer.h>
 
 #include <functional>

@@ -4,8 +4,8 @@
 
 #include <numeric>
 
+#include "framework/tensor/settings.h"
 #include "tests/train/project.h"
-#include "train/config/engine_settings.h"
 #include "train/imaging/predict/inference.h"
 #include "train/imaging/predict/mosaic.h"
 #include "train/imaging/predict/tiling.h"
@@ -33,7 +33,9 @@ class Blur : public Model {
   Shape window_, padding_;
 };
 
-DataSpec regression_spec(int dims) { return {.task = Task::Regression, .dims = dims, .target = {.channels = 1}}; }
+DataSpec regression_spec(int dims) {
+  return {.task = ImageTaskKind::Regression, .dims = dims, .target = {.channels = 1}};
+}
 
 /// The model's own outputs for an image that takes no step.
 std::vector<float> outputs_of(Model& model, const Image& image, const PredictOptions& options = {}) {

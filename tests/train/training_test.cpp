@@ -1,11 +1,11 @@
 #include <tapeline/execution.h>
 #include <tapeline/predictor.h>
+#include <tapeline/run_folder.h>
 
 #include <cmath>
 
 #include "tests/train/project.h"
 #include "train/loop/learner.h"
-#include "train/run/folder.h"
 
 namespace tapeline {
 namespace {

@@ -8,7 +8,7 @@ tapeline_library_part(tapeline_cli)
 target_compile_options(tapeline_cli PRIVATE -O0)
 tapeline_unify(tapeline_cli <nlohmann/json.hpp>)
 target_link_libraries(tapeline_cli PRIVATE tapeline_imaging_objects CLI11::CLI11)
-target_link_libraries(tapeline_core PRIVATE $<BUILD_INTERFACE:tapeline_cli>)
+target_link_libraries(tapeline_imaging PRIVATE $<BUILD_INTERFACE:tapeline_cli>)
 
 add_executable(tapeline_command executable.cpp)
 target_link_libraries(tapeline_command PRIVATE tapeline_imaging)

@@ -2,13 +2,11 @@
 
 #include <fmt/core.h>
 #include <sys/ioctl.h>
+#include <tapeline/execution.h>
 #include <unistd.h>
 
 #include <cmath>
 #include <cstdlib>
-
-#include <tapeline/execution.h>
-#include "train/imaging/tasks/task.h"
 
 namespace tapeline::cli {
 namespace {

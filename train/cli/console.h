@@ -10,6 +10,9 @@ namespace tapeline::cli {
 /// Tells of progress on standard error: a bar on a terminal, a plain line now and then in a log.
 class Console : public Monitor {
  public:
+  /// All that this thread's command has given.
+  static inline thread_local std::vector<std::string> warnings;
+
   Console();
   ~Console() override;
   Console(const Console&) = delete;
@@ -19,7 +22,7 @@ class Console : public Monitor {
   Monitor& monitor() { return *this; }
 
   void note(const std::string& text) override;
-  void warning(const std::string& text) override { note("warning: " + text); }
+  void warning(const std::string& text) override { note("warning: " + warnings.emplace_back(text)); }
   void stepped(const StepRecord& record, int64_t total_steps) override;
   void validated(int64_t step, const Scores& scores, bool is_best) override;
   void progressed(double images_done, int64_t total_images) override;

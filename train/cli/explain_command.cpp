@@ -1,26 +1,18 @@
 #include <tapeline/check.h>
 #include <tapeline/op.h>
 #include <tapeline/parallel.h>
+#include <tapeline/task_times.h>
 #include <tapeline/text.h>
 
 #include <set>
 
-#include <tapeline/task_times.h>
 #include "train/cli/command.h"
 #include "train/cli/console.h"
+#include "train/cli/core_model.h"
 #include "train/cli/json_output.h"
-#include "train/loop/core_model.h"
-#include "train/loop/memory_plan.h"
 
 namespace tapeline::cli {
 namespace {
-
-DryRun plan_step(const Job& job) {
-  const ProcessGroup alone;
-  DryRun report;
-  dry_run([&] { report = Learner(job, alone).rehearse_step(); });
-  return report;
-}
 
 struct Profile {
   /// Of the third step, when plans are made and memory is touched.
@@ -28,18 +20,17 @@ struct Profile {
   std::optional<CoreModel> model;
 };
 
-Profile profile_step(const Job& job, std::optional<int64_t> cores, Monitor& monitor) {
-  const ProcessGroup alone;
-  plan_memory(job, alone, monitor, resident_bytes());
-  Learner learner(job, alone);
-  learner.load_starting_weights(monitor);
-  learner.prefetch(0, cores ? 3 + kModelledSteps : 3);
-  for (int step = 0; step < 2; ++step) learner.step(job.learning_rate(1));
+Profile profile_step(Trial& trial, std::optional<int64_t> cores, Monitor& monitor) {
+  trial.plan_memory(resident_bytes(), monitor);
+  trial.start();
+  trial.load_starting_weights(monitor);
+  trial.prefetch(cores ? 3 + kModelledSteps : 3);
+  for (int step = 0; step < 2; ++step) trial.step(0.1);
   std::optional<Trace> trace(std::in_place, Trace::Mode::Profile);
-  learner.step(job.learning_rate(1));
+  trial.step(0.1);
   Profile profile{trace->report()};
   trace.reset();
-  if (cores) profile.model = model_cores(job, learner, static_cast<int>(*cores));
+  if (cores) profile.model = model_cores(trial, static_cast<int>(*cores));
   return profile;
 }
 
@@ -232,12 +223,12 @@ int explain_command(Arguments& arguments) {
   arguments.parse();
   if (cores && !profile) fail<InputError>("--cores needs --profile, since the model rests on measured times");
   if (cores > cpu::kMaxThreads) fail<InputError>("--cores must be at most {}", cpu::kMaxThreads);
-  const Config config = load_config(file, overrides);
+  const RunConfig config = load_config(file, overrides);
   if (cores && Device::parse(config.device).type != "cpu")
     fail<InputError>("--cores models the CPU's threads, but the device is {}", config.device);
-  const Job job(config, Console().monitor());
-  const DryRun planned = plan_step(job);
-  const auto [report, model] = profile ? profile_step(job, cores, Console().monitor()) : Profile{planned};
+  Trial trial(config, Console().monitor());
+  const DryRun planned = trial.plan_step();
+  const auto [report, model] = profile ? profile_step(trial, cores, Console().monitor()) : Profile{planned};
   if (arguments.json) {
     Json json = as_json(report, profile);
     json["cost"] = cost_as_json(planned);

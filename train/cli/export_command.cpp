@@ -1,4 +1,5 @@
 #include <dlfcn.h>
+#include <tapeline/execution.h>
 #include <tapeline/files.h>
 #include <tapeline/machine.h>
 #include <tapeline/plugin.h>
@@ -6,7 +7,6 @@
 
 #include "train/cli/command.h"
 #include "train/cli/json_output.h"
-#include "train/config/engine_settings.h"
 #include "train/export/onnx_module.h"
 #include "train/imaging/predict/ensemble.h"
 #include "train/imaging/predict/model_file.h"

@@ -1,7 +1,11 @@
 // The commands that only look: check and info.
+#include <tapeline/image_task.h>
 #include <tapeline/op.h>
+#include <tapeline/optimizer.h>
 #include <tapeline/plugin.h>
+#include <tapeline/process.h>
 #include <tapeline/text.h>
+#include <tapeline/trial.h>
 
 #include <sstream>
 
@@ -9,8 +13,6 @@
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/imaging/report/contact_sheet.h"
-#include "train/loop/memory_plan.h"
-#include "train/loop/starting_weights.h"
 
 namespace tapeline::cli {
 namespace {
@@ -50,9 +52,13 @@ std::string describe(const Spacing& s) {
          (s.target.empty() ? "" : ", resampled to " + s.describe(s.target));
 }
 
-Json as_json(const Job& job, const MemoryPlan& plan) {
-  const DataSpec& spec = job.dataset().spec();
-  const DataSummary& summary = job.dataset().summary();
+/// Null for a task that does not use the imaging loader.
+const ImageTask* images_of(const Trial& trial) { return dynamic_cast<const ImageTask*>(&trial.task()); }
+
+Json as_json(const ImageTask& task) {
+  const Dataset& dataset = *task.dataset;
+  const DataSpec& spec = dataset.spec();
+  const DataSummary& summary = dataset.summary();
   Json classes = Json::array();
   for (int64_t label = 0; label < std::ssize(summary.class_pixels); ++label) {
     classes.push_back(
@@ -61,54 +67,66 @@ Json as_json(const Job& job, const MemoryPlan& plan) {
          {"pixels", summary.class_pixels[label]},
          {"share", share_of(summary, summary.class_pixels[label])}});
   }
-  return {{"ok", true},
-          {"problems", Json::array()},
-          {"warnings", summary.warnings},
-          {"train_images", job.dataset().files(Split::Train).size()},
-          {"val_images", job.dataset().files(Split::Val).size()},
-          {"val_cases", job.val_cases()},
+  return {{"train_images", dataset.files(Split::Train).size()},
+          {"val_images", dataset.files(Split::Val).size()},
           {"sizes", {{"smallest", summary.smallest}, {"median", summary.median}, {"largest", summary.largest}}},
           {"spacing", as_json(spec.steps.spacing)},
           {"in_channels", spec.in_channels},
           {"out_channels", spec.out_channels()},
           {"classes", classes},
           {"ignored_share", share_of(summary, summary.ignored_pixels)},
-          {"data_digest", summary.digest},
-          {"patch", job.config().data.patch},
-          {"steps", job.config().train.steps},
-          {"parameters", plan.parameters},
-          {"memory",
-           {{"peak_bytes", plan.peak},
-            {"limit_bytes", plan.limit.bytes},
-            {"arena_bytes", plan.arena},
-            {"state_bytes", plan.state},
-            {"cache_bytes", plan.cache},
-            {"loader_bytes", plan.loader},
-            {"validation_bytes", plan.validation}}}};
+          {"patch", task.data.patch}};
 }
 
-void print(const Job& job, const MemoryPlan& plan) {
-  const DataSpec& spec = job.dataset().spec();
-  const DataSummary& summary = job.dataset().summary();
-  const Config& config = job.config();
-  print_table(
-      {{"Images", fmt::format("{} for training, {} for validation", job.dataset().files(Split::Train).size(),
-                              job.dataset().files(Split::Val).size())},
-       {"Sizes", describe_range(to_string(summary.smallest), to_string(summary.median), to_string(summary.largest))},
-       {"Spacing", describe(spec.steps.spacing)},
-       {"Channels", fmt::format("{} in, {} out", spec.in_channels, spec.out_channels())},
-       {"Data digest", summary.digest},
-       {"Training", fmt::format("{} steps of {} patches of {}", config.train.steps, config.train.batch_size,
-                                to_string(config.data.patch))},
+Json as_json(const Trial& trial, const MemoryPlan& plan) {
+  Json json = {{"ok", true},
+               {"problems", Json::array()},
+               {"val_cases", trial.data().val_cases},
+               {"data_digest", trial.data().digest},
+               {"steps", trial.config().train.steps},
+               {"parameters", plan.parameters},
+               {"memory",
+                {{"peak_bytes", plan.peak},
+                 {"limit_bytes", plan.limit.bytes},
+                 {"arena_bytes", plan.arena},
+                 {"state_bytes", plan.state},
+                 {"cache_bytes", plan.cache},
+                 {"loader_bytes", plan.loader},
+                 {"validation_bytes", plan.validation}}}};
+  if (images_of(trial) != nullptr) json.update(as_json(*images_of(trial)));
+  return json;
+}
+
+std::vector<Row> facts_of(const Dataset& dataset) {
+  const DataSpec& spec = dataset.spec();
+  const DataSummary& summary = dataset.summary();
+  return {{"Images", fmt::format("{} for training, {} for validation", dataset.files(Split::Train).size(),
+                                 dataset.files(Split::Val).size())},
+          {"Sizes", describe_range(to_string(summary.smallest), to_string(summary.median), to_string(summary.largest))},
+          {"Spacing", describe(spec.steps.spacing)},
+          {"Channels", fmt::format("{} in, {} out", spec.in_channels, spec.out_channels())}};
+}
+
+void print(const Trial& trial, const MemoryPlan& plan) {
+  const TrainConfig& train = trial.config().train;
+  const Dataset* dataset = images_of(trial) != nullptr ? images_of(trial)->dataset.get() : nullptr;
+  std::vector<Row> facts =
+      dataset != nullptr ? facts_of(*dataset) : std::vector<Row>{{"Data", trial.data().description}};
+  facts.insert(
+      facts.end(),
+      {{"Data digest", trial.data().digest},
+       {"Training", fmt::format("{} steps of {} {}", train.steps, train.batch_size, trial.task().describe_samples())},
        {"Parameters", std::to_string(plan.parameters)},
        {"Planned memory", fmt::format("{} at the peak; {} is {}", format_bytes(plan.peak), plan.limit.source,
                                       format_bytes(plan.limit.bytes))},
        {"", fmt::format("{} for a step, {} of weights and optimizer{}", format_bytes(plan.arena),
-                        format_bytes(plan.state), job.device() == Device{} ? "" : ", on the device")},
+                        format_bytes(plan.state), trial.device() == Device{} ? "" : ", on the device")},
        {"", fmt::format("{} of cached data, {} for loading, {} more for validation", format_bytes(plan.cache),
-                        format_bytes(plan.loader), format_bytes(plan.validation))}},
-      "ll");
-  if (spec.learns_labels()) {
+                        format_bytes(plan.loader), format_bytes(plan.validation))}});
+  print_table(facts, "ll");
+  if (dataset != nullptr && dataset->spec().learns_labels()) {
+    const DataSpec& spec = dataset->spec();
+    const DataSummary& summary = dataset->summary();
     const auto percent = [&](int64_t pixels) { return fmt::format("{:.2f}%", 100 * share_of(summary, pixels)); };
     std::vector<Row> rows = {{}, {"Class", "Name", "Mask value", "Share"}};
     for (int64_t label = 0; label < std::ssize(summary.class_pixels); ++label) {
@@ -138,13 +156,13 @@ int check_command(Arguments& arguments) try {
   arguments.add("--sheet", "FILE", sheet, "Write a PNG file that shows cases beside their targets");
   arguments.parse();
   const int64_t bytes_at_start = resident_bytes();
-  const Job job(load_config(config, overrides), Console().monitor());
-  if (!sheet.empty()) write_contact_sheet(job.dataset(), sheet);
-  const MemoryPlan plan = plan_memory(job, ProcessGroup(), Console().monitor(), bytes_at_start);
-  if (has_starting_weights(job.config().model))
-    dry_run([&] { load_starting_weights(job, *job.make_model(), Console().monitor()); });
-  if (arguments.json) return print_json(as_json(job, plan));
-  print(job, plan);
+  Trial trial(load_config(config, overrides), Console().monitor());
+  if (!sheet.empty() && images_of(trial) == nullptr) fail<InputError>("--sheet is for tasks on images");
+  if (!sheet.empty()) write_contact_sheet(*images_of(trial)->dataset, sheet);
+  const MemoryPlan plan = trial.plan_memory(bytes_at_start, Console().monitor());
+  trial.check_starting_weights(Console().monitor());
+  if (arguments.json) return print_json(as_json(trial, plan));
+  print(trial, plan);
   return kDone;
 } catch (const InputError& error) {
   if (arguments.json) print_json({{"ok", false}, {"problems", problems_in(error.what())}});
@@ -164,6 +182,7 @@ int info_command(Arguments& arguments) {
                {"instruction_sets", instruction_sets()},
                {"threads", thread_count()},
                {"mpi", has_mpi},
+               {"tasks", names_in(tasks())},
                {"models", names_in(models())},
                {"losses", names_in(losses())},
                {"optimizers", names_in(optimizers())}};
@@ -174,6 +193,7 @@ int info_command(Arguments& arguments) {
       {"Instruction set", fmt::format("{} (this CPU has {})", instruction_set(), join(instruction_sets(), ", "))},
       {"Threads", std::to_string(thread_count())},
       {"MPI", has_mpi ? "yes" : "not in this build"},
+      {"Tasks", join(names_in(tasks()), ", ")},
       {"Models", join(names_in(models()), ", ")},
       {"Losses", join(names_in(losses()), ", ")},
       {"Optimizers", join(names_in(optimizers()), ", ")}};

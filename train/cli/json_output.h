@@ -3,10 +3,13 @@
 #include <tapeline/json.h>
 
 #include "train/cli/command.h"
+#include "train/cli/console.h"
 
 namespace tapeline::cli {
 
-inline int print_json(const Json& json) {
+/// With the command's warnings, unless it has its own list.
+inline int print_json(Json json) {
+  if (json.is_object()) json.emplace("warnings", Console::warnings);
   fmt::print("{}\n", to_text(json, 2));
   return kDone;
 }

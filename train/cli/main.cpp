@@ -3,7 +3,9 @@
 #include <tapeline/check.h>
 #include <tapeline/execution.h>
 #include <tapeline/grad_scaler.h>
+#include <tapeline/image_task.h>
 #include <tapeline/parallel.h>
+#include <tapeline/process.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -12,8 +14,7 @@
 #include <thread>
 
 #include "train/cli/command.h"
-#include "train/distributed/process_group.h"
-#include "train/loop/stop_signals.h"
+#include "train/cli/console.h"
 
 namespace tapeline::cli {
 namespace {
@@ -133,6 +134,7 @@ void Arguments::parse() {
 extern "C" [[gnu::visibility("default")]] int tapeline_main(int argc, char** argv) {
   using namespace tapeline;
   cli::prepare_process();
+  cli::Console::warnings.clear();
   try {
     return cli::run(argc, argv);
   } catch (const InputError& error) {

@@ -1,11 +1,10 @@
 #include "train/cli/model_arguments.h"
 
 #include <tapeline/check.h>
+#include <tapeline/config_table.h>
 #include <tapeline/plugin.h>
 
 #include <charconv>
-
-#include "train/config/fields.h"
 
 namespace tapeline::cli {
 namespace {

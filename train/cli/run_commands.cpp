@@ -1,9 +1,10 @@
 // The commands sample, verify and diff.
+#include <tapeline/trainer.h>
+
 #include "train/cli/command.h"
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/imaging/data/sample_data.h"
-#include "train/run/record.h"
 
 namespace tapeline::cli {
 namespace {
@@ -23,12 +24,15 @@ Json as_json(const RunDifference& result) {
           {"first_differing_step", result.first_differing_step},
           {"tensors", tensors},
           {"config", as_json(result.config)},
-          {"provenance", as_json(result.provenance)}};
+          {"provenance", as_json(result.provenance)},
+          {"contents", result.contents}};
 }
 
 void print(const RunDifference& result) {
   const auto [steps_a, steps_b] = result.steps;
-  if (!result.first_differing_step) {
+  if (!result.identical && !result.first_differing_step) {
+    fmt::print("Different: all {} steps have the same fingerprints, but not all files follow from them.\n", steps_a);
+  } else if (result.identical) {
     fmt::print("Identical: all {} steps have the same fingerprints.\n", steps_a);
   } else if (*result.first_differing_step > std::min(steps_a, steps_b)) {
     fmt::print("Different: the runs have {} and {} steps, and agree until the shorter one ends.\n", steps_a, steps_b);
@@ -36,6 +40,7 @@ void print(const RunDifference& result) {
     fmt::print("Different from step {} on (the runs have {} and {} steps).\n", *result.first_differing_step, steps_a,
                steps_b);
   }
+  for (const std::string& line : result.contents) fmt::print("  {}\n", line);
   if (!result.config.empty()) fmt::print("\nSettings that differ:\n{}\n", describe(result.config));
   if (!result.provenance.empty()) fmt::print("\nData and versions that differ:\n{}\n", describe(result.provenance));
   if (result.tensors.empty()) return;
@@ -64,7 +69,7 @@ int sample_command(Arguments& arguments) {
 int verify_command(Arguments& arguments) {
   std::string run;
   VerifyOptions options;
-  arguments.add("run", "DIR", run, "A run folder", Arguments::kRequired);
+  arguments.add("run", "DIR", run, "The folder of a run or study", Arguments::kRequired);
   arguments.add("overrides", "KEY=VALUE", options.overrides,
                 "Settings on top of the run's, such as where its data is now");
   arguments.add("--steps", "N", options.steps, "Repeat only the first N steps");
@@ -86,7 +91,7 @@ int verify_command(Arguments& arguments) {
 
 int diff_command(Arguments& arguments) {
   std::string first, second;
-  arguments.add("run_a", "DIR", first, "A run folder", Arguments::kRequired);
+  arguments.add("run_a", "DIR", first, "The folder of a run or study", Arguments::kRequired);
   arguments.add("run_b", "DIR", second, "Another", Arguments::kRequired);
   arguments.parse();
   const RunDifference result = diff_runs(first, second);

@@ -4,7 +4,7 @@
 
 #include "train/cli/console.h"
 #include "train/cli/score_output.h"
-#include "train/config/fields.h"
+#include "train/imaging/config/keys.h"
 #include "train/imaging/predict/score_results.h"
 
 namespace tapeline::cli {

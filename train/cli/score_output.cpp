@@ -1,12 +1,12 @@
 #include "train/cli/score_output.h"
 
+#include <tapeline/config_table.h>
 #include <tapeline/files.h>
 #include <tapeline/predictor.h>
 #include <tapeline/text.h>
 
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
-#include "train/config/fields.h"
 #include "train/imaging/report/score_files.h"
 #include "train/imaging/report/score_tables.h"
 #include "train/imaging/tasks/task.h"
@@ -37,7 +37,7 @@ ScoresConfig ScoreArguments::config() const {
   read_option("--data-range", data_range_, config::typed(&scores.data_range, option::number(option::kPositive)));
   for (const std::string& text : custom_) {
     std::vector<Component> some;
-    read_option("--score", text, config::components(some));
+    read_option("--score", text, config::components(some, custom_scores()));
     scores.custom.insert(scores.custom.end(), some.begin(), some.end());
   }
   return scores;

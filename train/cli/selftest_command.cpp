@@ -1,8 +1,10 @@
 // `tapeline selftest`: holds a device to the CPU, so that anyone can confirm their GPU or XLA plugin.
 #include <tapeline/check.h>
+#include <tapeline/execution.h>
 #include <tapeline/grad_scaler.h>
 #include <tapeline/losses.h>
 #include <tapeline/op.h>
+#include <tapeline/op_check.h>
 #include <tapeline/ops.h>
 #include <tapeline/random.h>
 #include <tapeline/unet.h>
@@ -11,11 +13,9 @@
 #include <cmath>
 #include <cstring>
 
-#include <tapeline/op_check.h>
 #include "train/cli/command.h"
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
-#include "train/config/engine_settings.h"
 
 namespace tapeline::cli {
 namespace {

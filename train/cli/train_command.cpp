@@ -1,12 +1,12 @@
+#include <tapeline/process.h>
+#include <tapeline/run_folder.h>
+
 #include <csignal>
 
 #include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/cli/score_output.h"
 #include "train/imaging/report/score_files.h"
-#include "train/imaging/tasks/task.h"
-#include "train/loop/stop_signals.h"
-#include "train/run/study_folder.h"
 
 namespace tapeline::cli {
 namespace {
@@ -25,11 +25,12 @@ void print(const TrainResult& result) {
                                         describe_score(result.best->metric, result.best->score), result.best->step)});
   }
   if (fs::exists(folder.report)) rows.push_back({"Report", folder.report.string()});
+  for (const std::string& warning : result.warnings) rows.push_back({"Warning", warning.substr(0, warning.find('\n'))});
   print_table(rows, "ll");
 }
 
 void print(const StudyResult& result) {
-  const bool is_finished = !result.evaluation.images.empty();
+  const bool is_finished = result.scores.has_value();
   std::vector<Row> rows = {{"Study", result.folder.string()}};
   for (size_t index = 0; index < result.folds.size(); ++index) {
     const TrainResult& fold = result.folds[index];
@@ -41,21 +42,25 @@ void print(const StudyResult& result) {
   }
   rows.push_back(is_finished ? Row{"Report", StudyFolder(result.folder).report.string()}
                              : Row{"Status", "stopped; continue with --resume"});
+  const Evaluation evaluation = result.evaluation;
+  if (is_finished && evaluation.images.empty())
+    rows.push_back({"Mean", describe_score(result.scores->metric, result.scores->score)});
   print_table(rows, "ll");
-  if (is_finished) print_summary(result.evaluation);
+  if (!evaluation.images.empty()) print_summary(evaluation);
 }
 
 Json as_json(const TrainResult& result) {
   Json json = static_cast<const RunProgress&>(result);
-  json["folder"] = result.folder;
+  json.update({{"folder", result.folder}, {"warnings", result.warnings}});
   return json;
 }
 
 Json as_json(const StudyResult& result) {
-  const bool is_finished = !result.evaluation.images.empty();
+  const bool is_finished = result.scores.has_value();
+  const Evaluation evaluation = result.evaluation;
   Json json = {{"status", to_string(is_finished ? RunStatus::Finished : RunStatus::Stopped)},
                {"folder", result.folder},
-               {"scores", is_finished ? scores_json(result.evaluation) : Json()}};
+               {"scores", evaluation.images.empty() ? Json(result.scores) : scores_json(evaluation)}};
   for (const TrainResult& fold : result.folds) json["folds"].push_back(as_json(fold));
   return json;
 }
@@ -85,6 +90,7 @@ int train_command(Arguments& arguments) {
   arguments.add("--out", "DIR", out, "The folder of the run or study. Default: a new one under runs/");
   arguments.add("--folds", "K", folds, "Cross-validate: train K runs, and score each case by the one that held it out");
   arguments.flag("--resume", options.resume, "Continue the run or study in the folder from its checkpoint");
+  arguments.flag("--accept-plugins", options.accept_plugins, "Resume although the plugins are other builds");
   arguments.add("--stop-after", "STEP", options.stop_after, "End with a checkpoint after this step");
   arguments.parse();
 

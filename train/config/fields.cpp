@@ -1,10 +1,11 @@
-#include "train/config/fields.h"
-
+// How options, paths and components are read from YAML, and written to it.
 #include <fmt/format.h>
 #include <tapeline/text.h>
 
 #include <charconv>
 #include <cstdlib>
+
+#include "train/config/schema.h"
 
 namespace tapeline::config {
 namespace {
@@ -49,12 +50,33 @@ std::optional<Value> parse_name(const YamlNode& node, const std::vector<std::str
   return is_name(node.text) ? std::optional<Value>(node.text) : std::nullopt;
 }
 
-std::optional<Value> parse_list(const YamlNode& node) {
+std::optional<std::string> parse_text(const YamlNode& node, const Type& type) {
+  fs::path file;
+  if (type.kind == Type::Path) return path(file).read(node) ? std::optional(file.string()) : std::nullopt;
+  return node.kind == YamlNode::Scalar ? std::optional(node.text) : std::nullopt;
+}
+
+std::optional<Value> parse_list(const YamlNode& node, const Type& type) {
   std::vector<double> numbers;
+  std::vector<std::string> texts;
   for (const YamlNode& entry : node.children) {
-    numbers.push_back(parse_number<double>(entry).value_or(std::numeric_limits<double>::quiet_NaN()));
+    if (type.kind != Type::Text && type.kind != Type::Path) {
+      numbers.push_back(parse_number<double>(entry).value_or(std::numeric_limits<double>::quiet_NaN()));
+    } else if (std::optional<std::string> text = parse_text(entry, type)) {
+      texts.push_back(std::move(*text));
+    } else {
+      return std::nullopt;
+    }
   }
-  return numbers;
+  return texts.empty() ? Value(numbers) : Value(texts);
+}
+
+/// The option of a registered type, by that type's table if it has one.
+std::optional<Field> option_field(Component& value, const std::string& name, const option::Tables& registry) {
+  const option::Table* table = registry.table(value.type);
+  if (table == nullptr) return is_name(name) ? std::optional(untyped_option(value.options, name)) : std::nullopt;
+  const auto row = std::ranges::find(*table, name, &option::Row::name);
+  return row != table->end() ? std::optional(typed_option(value.options, name, row->type)) : std::nullopt;
 }
 
 }  // namespace
@@ -68,6 +90,11 @@ YamlNode to_node(const Value& value, Type::Kind kind) {
   if (const auto* numbers = std::get_if<std::vector<double>>(&value)) {
     YamlNode list{.kind = YamlNode::List};
     for (const double number : *numbers) list.children.push_back(to_node(number));
+    return list;
+  }
+  if (const auto* texts = std::get_if<std::vector<std::string>>(&value)) {
+    YamlNode list{.kind = YamlNode::List};
+    for (const std::string& text : *texts) list.children.push_back(in_quotes(text));
     return list;
   }
   if (kind == Type::Flag) return word(std::get<double>(value) != 0 ? "true" : "false");
@@ -85,11 +112,13 @@ std::optional<Value> parse(const YamlNode& node, const Type& type) {
   if (type.kind == Type::Shapes) {
     value = is_null(node) || is_word(node, "auto") ? "auto" : squeezed(to_text(node), "\"");
   } else if (node.kind == YamlNode::List) {
-    value = parse_list(node);
+    value = parse_list(node, type);
+  } else if (type.kind == Type::Text || type.kind == Type::Path) {
+    value = parse_text(node, type);
   } else if (type.kind == Type::Flag) {
     value = parse_flag(node);
   } else {
-    value = type.names.empty() ? parse_number<double>(node) : parse_name(node, type.names);
+    value = type.kind <= Type::Number ? parse_number<double>(node) : parse_name(node, type.names);
   }
   return value && type.accepts(*value) ? value : std::nullopt;
 }
@@ -107,22 +136,49 @@ Field typed(const option::Variable& variable, const Type& type) {
   return {type.describe(), read, write};
 }
 
+/// An option that names a component has that one's options beside it: `activation: {type: a, b: 1}` sets "activation"
+/// and "activation.b".
+static bool read_nested(Options& options, const std::string& name, const std::vector<std::string>& names,
+                        const YamlNode& map) {
+  return std::ranges::all_of(map.children, [&](const YamlNode& entry) {
+    if (entry.key == "type") return typed({&options, name}, option::registered(names)).read(entry);
+    return is_name(entry.key) && entry.kind != YamlNode::Map &&
+           untyped_option(options, name + "." + entry.key).read(entry);
+  });
+}
+
 Field typed_option(Options& options, const std::string& name, const Type& type) {
   const Field field = typed({&options, name}, type);
-  return {field.values, [=](const YamlNode& node) { return node.kind == YamlNode::Null || field.read(node); },
-          field.write};
+  const auto read = [=, &options](const YamlNode& node) {
+    if (node.kind == YamlNode::Map && type.kind == Type::Registered)
+      return read_nested(options, name, type.names, node);
+    return node.kind == YamlNode::Null || field.read(node);
+  };
+  const auto write = [=, &options]() -> std::optional<YamlNode> {
+    std::optional<YamlNode> own = field.write();
+    YamlNode map = own.value_or(YamlNode()).wrapped("type");
+    for (const auto& [key, value] : options.values()) {
+      if (key.starts_with(name + ".")) map.add(key.substr(name.size() + 1), to_node(value));
+    }
+    return map.children.size() > 1 ? map : own;
+  };
+  return {field.values, read, write};
 }
 
 Field untyped_option(Options& options, const std::string& name) {
   const Type number = option::number(option::kAnyNumber);
   const auto read = [=, &options](const YamlNode& node) {
     const auto reads_as = [&](const Type& type) { return typed_option(options, name, type).read(node); };
-    if (node.kind != YamlNode::Scalar) return reads_as(option::list_of(number, 0, kMaxClasses));
+    if (node.kind == YamlNode::Map) return read_nested(options, name, {}, node);
+    if (node.kind != YamlNode::Scalar) {
+      const bool has_text = std::ranges::any_of(node.children, &YamlNode::quoted);
+      return (!has_text && reads_as(option::list_of(number))) || reads_as(option::list_of(option::text()));
+    }
     if (node.quoted || !(reads_as(number) || (node.text.size() > 1 && reads_as(option::flag()))))
       options.set(name, node.text);
     return true;
   };
-  return {"a number, true or false, text, or a list of numbers", read, typed_option(options, name, number).write};
+  return {"a number, true or false, text, or a list", read, typed_option(options, name, number).write};
 }
 
 Field seed(std::optional<uint64_t>& value) {
@@ -130,38 +186,6 @@ Field seed(std::optional<uint64_t>& value) {
     return typed(&value, option::whole(0)).read(node) || (value = parse_number<uint64_t>(node)).has_value();
   };
   return {"a whole number from 0 to 2^64 - 1", read, [&value] { return word(std::to_string(value.value_or(0))); }};
-}
-
-Field device(std::string& value) {
-  const auto read = [&value](const YamlNode& node) {
-    value = lower_case(node.text);
-    const std::string type = value.substr(0, value.find(':')), index = value.substr(type.size());
-    const bool numbered =
-        index.size() > 1 && index.size() < 5 && index.find_first_not_of("0123456789", 1) == std::string::npos;
-    return value == "cpu" || ((type == "cuda" || type == "xla") && (index.empty() || numbered));
-  };
-  return {"cpu, cuda, cuda:N, xla or xla:N", read, [&value] { return word(value); }};
-}
-
-Field precision(std::string& value) {
-  return typed(&value, option::one_of({"float32", "bfloat16", "float16", "mixed"}));
-}
-
-Field policies(std::map<std::string, std::string>& values) {
-  const auto read = [&values](const YamlNode& node) {
-    const Type policy = option::one_of({"lower", "float32", "promote", "fallthrough"});
-    const auto read_entry = [&](const YamlNode& entry) {
-      return entry.kind == YamlNode::Null || typed(&values[entry.key], policy).read(entry);
-    };
-    return node.kind == YamlNode::Null ||
-           (node.kind == YamlNode::Map && std::ranges::all_of(node.children, read_entry));
-  };
-  const auto write = [&values] {
-    YamlNode map{.kind = YamlNode::Map};
-    for (const auto& [op, policy] : values) map.add(op, word(policy));
-    return map;
-  };
-  return {"a map from op names to lower, float32, promote or fallthrough", read, write};
 }
 
 Field path(fs::path& value) {
@@ -198,14 +222,15 @@ Field text(std::string& value) {
   return {"text", read, [&value] { return in_quotes(value); }};
 }
 
-Field component(Component& value) {
-  const auto read = [&value](const YamlNode& node) {
-    value = {node.text};
+Field component(Component& value, const option::Tables& registry) {
+  const auto read = [&value, &registry](const YamlNode& node) {
+    const YamlNode* type = node.at("type");
+    value = {(type != nullptr ? *type : node).text};
     const auto read_entry = [&](const YamlNode& entry) {
-      if (entry.key == "type") return text(value.type).read(entry);
-      return is_name(entry.key) && untyped_option(value.options, entry.key).read(entry);
+      const std::optional<Field> field = option_field(value, entry.key, registry);
+      return entry.key == "type" || (field && field->read(entry));
     };
-    return node.kind == YamlNode::Null || (std::ranges::all_of(node.children, read_entry) && is_name(value.type));
+    return node.kind == YamlNode::Null || (is_name(value.type) && std::ranges::all_of(node.children, read_entry));
   };
   const auto write = [&value]() -> std::optional<YamlNode> {
     if (value.type.empty()) return std::nullopt;
@@ -218,17 +243,17 @@ Field component(Component& value) {
   return {"a registered name, or {type: name, option: value}", read, write};
 }
 
-Field components(std::vector<Component>& values) {
-  const auto read = [&values](const YamlNode& node) {
+Field components(std::vector<Component>& values, const option::Tables& registry) {
+  const auto read = [&values, &registry](const YamlNode& node) {
     const auto read_one = [&](const YamlNode& entry) {
-      return entry.kind != YamlNode::Null && component(values.emplace_back()).read(entry);
+      return entry.kind != YamlNode::Null && component(values.emplace_back(), registry).read(entry);
     };
     if (node.kind == YamlNode::List) return node.children.size() <= 256 && std::ranges::all_of(node.children, read_one);
     return node.kind == YamlNode::Null || read_one(node);
   };
-  const auto write = [&values] {
+  const auto write = [&values, &registry] {
     YamlNode list{.kind = YamlNode::List};
-    for (Component& value : values) list.children.push_back(component(value).write().value_or(YamlNode()));
+    for (Component& value : values) list.children.push_back(component(value, registry).write().value_or(YamlNode()));
     return list;
   };
   return {"a list of registered names, or of {type: name, option: value}", read, write};

@@ -1,5 +1,4 @@
-#include "train/config/layers.h"
-
+// A config from its layers: the files that it extends, the run that it starts from, and overrides.
 #include <tapeline/check.h>
 #include <tapeline/files.h>
 
@@ -28,7 +27,7 @@ void name_losses(YamlNode& loss) {
       name = term;
       term.kind = YamlNode::Map;
     }
-    if (!typed(&term.key, loss_type()).read(name) || term.key == "type") {
+    if (!typed(&term.key, option::registered(losses().names())).read(name) || term.key == "type") {
       fail<InputError>("{}: {} is not the name of a loss", term.origin, describe(name));
     }
     if (loss.find(term.key) != nullptr) fail<InputError>("{}: the loss '{}' is given twice", term.origin, term.key);
@@ -55,7 +54,7 @@ void lay_over(YamlNode& base, YamlNode layer) {
   YamlNode* data = layer.find("data");
   if (YamlNode* earlier = base.find("data"); data != nullptr && earlier != nullptr) {
     const YamlNode *val = data->find("val"), *before = earlier->find("val");
-    if (val != nullptr && before != nullptr && names_fold(*val) != names_fold(*before)) earlier->erase("val");
+    if (val != nullptr && before != nullptr && names_fold(val) != names_fold(before)) earlier->erase("val");
   }
   // Terms merge under their proper names; `loss: name` replaces them all.
   if (YamlNode* loss = layer.find("loss");
@@ -115,10 +114,9 @@ void inherit_model_settings(YamlNode& root) {
   const YamlNode *own_type = model->find("type"), *type = inherited->find("type");
   if (own_type != nullptr && !is_word(*own_type, type != nullptr ? type->text : "unet")) return;
   // These follow from the new data, or say where that run's own weights came from.
-  for (const char* key : {"in_channels", "out_channels", "encoder_weights"}) inherited->erase(key);
-  YamlNode* data = root.find("data");
-  const YamlNode* task = data != nullptr ? data->find("task") : nullptr;
-  if (task == nullptr || !is_word(*task, "regression")) inherited->erase("add_input");
+  for (const char* key : {"in_channels", "out_channels", "encoder_weights", "init_parts"}) inherited->erase(key);
+  const YamlNode *task = root.at("data.task"), *task_before = source.at("data.task");
+  if (task == nullptr || task_before == nullptr || !is_word(*task, task_before->text)) inherited->erase("add_input");
   for (const YamlNode& setting : inherited->children) {
     if (model->find(setting.key) == nullptr) model->children.push_back(setting);
   }
@@ -137,9 +135,8 @@ YamlNode stack_layers(std::string_view yaml, const fs::path& file, const std::ve
   return root;
 }
 
-bool names_fold(const YamlNode& val) {
-  return std::ranges::any_of(val.children,
-                             [](const YamlNode& entry) { return entry.key == "folds" || entry.key == "fold"; });
+bool names_fold(const YamlNode* val) {
+  return val != nullptr && (val->at("folds") != nullptr || val->at("fold") != nullptr);
 }
 
 YamlNode expanded(YamlNode root) {

@@ -1,14 +1,14 @@
+// From a tree of YAML to a checked config.
 #include <tapeline/check.h>
 #include <tapeline/files.h>
+#include <tapeline/schedule.h>
 #include <tapeline/text.h>
 
 #include <numeric>
 #include <set>
 #include <utility>
 
-#include "train/config/layers.h"
 #include "train/config/schema.h"
-#include "train/config/task_rules.h"
 
 namespace tapeline {
 namespace config {
@@ -31,49 +31,68 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 std::string last_part(const std::string& key) { return key.substr(key.rfind('.') + 1); }
 
-/// Fills a Config from a tree, and gathers what is wrong with it.
+/// Gives the component each option that its type declares and it lacks, so that a run records them all.
+void fill_defaults(Component& component, const option::Tables& registry) {
+  const option::Table* table = registry.table(component.type);
+  for (size_t index = 0; table != nullptr && index < table->size(); ++index) {
+    const option::Row& row = (*table)[index];
+    const bool is_common = row.name == "dims" || row.name == "in_channels" || row.name == "out_channels";
+    if (const auto value = row.variable.get(); value && !is_common && !component.options.has(row.name))
+      component.options.set(row.name, *value);
+  }
+}
+
+/// The sections of a tree that are not the trainer's.
+YamlNode task_sections(YamlNode root) {
+  RunConfig any;
+  for (const Setting& setting : schema(any, nullptr, {})) {
+    if (setting.key != "data.task") root.erase(setting.key.substr(0, setting.key.find('.')));
+  }
+  root.erase("loss");
+  if (YamlNode* data = root.find("data")) data->erase("task");
+  return root;
+}
+
+/// Fills a config and its task from a tree, and gathers what is wrong with it.
 class Reader {
  public:
-  Config read(YamlNode root) {
+  RunConfig read(YamlNode root) {
     choose_types(root);
-    settings_ = schema(config_);
-    for (const Setting& setting : settings_) {
-      for (std::string key = setting.key; setting.applies && key.find('.') != std::string::npos;) {
-        key.resize(key.rfind('.'));
-        sections_.insert(key);
-      }
-    }
+    config_.task_settings = task_sections(root);
+    if (tasks().has(config_.task)) task_ = tasks().at(config_.task)();
+    settings_ = schema(config_, task_.get(), root);
+    config_.origins[""] = {.origin = root.origin};
     sections_.insert("loss");
-    for (const YamlNode& entry : root.children) read_entry(entry, "");
+    read_all(root);
     if (faults_.empty()) {
-      finish(root.origin);
-      check_model_and_training();
+      finish();
+      check_training();
       check_portable_bits();
-      check_data();
+      if (task_) task_->check(config_, faults_);
     }
-    if (!faults_.empty()) throw InputError(join(faults_, "\n", kMaxFaults));
+    fail_on_faults();
     return config_;
   }
+
+  /// Only the task's keys, each by itself.
+  void read_task_keys(const YamlNode& root, Task& task) {
+    Table table;
+    table.section("data");
+    task.declare(table, root);
+    settings_ = std::move(table.settings);
+    sections_.insert("data");
+    read_all(root);
+    fail_on_faults();
+  }
+
+  std::unique_ptr<Task> task_;
 
  private:
   /// Reads what decides which settings there are.
   void choose_types(YamlNode& root) {
-    for (const Setting& setting : schema(config_)) {
-      if (setting.key != "model.type" && setting.key != "optimizer.type" && setting.key != "schedule.type") continue;
-      YamlNode* section = root.find(setting.key.substr(0, setting.key.find('.')));
-      if (const YamlNode* type = section != nullptr ? section->find("type") : nullptr) setting.field.read(*type);
-    }
-    if (YamlNode* data = root.find("data")) {
-      YamlNode* val = data->find("val");
-      if (val != nullptr && names_fold(*val)) {
-        config_.data.val_fold.emplace();
-      } else if (val != nullptr && val->kind == YamlNode::Map) {
-        config_.data.val = Folders();
-      }
-      if (val != nullptr && is_null(*val)) {
-        val->kind = YamlNode::Scalar;
-        val->text = "0";
-      }
+    for (const Setting& setting : schema(config_, nullptr, root)) {
+      if (setting.key != "data.task" && !setting.key.ends_with(".type")) continue;
+      if (const YamlNode* type = root.at(setting.key)) setting.field.read(*type);
     }
     if (YamlNode* loss = root.find("loss")) {
       std::erase_if(loss->children, [](const YamlNode& term) { return term.kind == YamlNode::Null; });
@@ -86,10 +105,26 @@ class Reader {
     }
   }
 
+  void read_all(const YamlNode& root) {
+    for (const Setting& setting : settings_) {
+      for (std::string key = setting.key; setting.applies && key.find('.') != std::string::npos;) {
+        key.resize(key.rfind('.'));
+        sections_.insert(key);
+      }
+    }
+    for (const YamlNode& entry : root.children) read_entry(entry, "");
+  }
+
+  /// A task that is not registered yet keeps its keys unread.
+  bool waits_for_task(const std::string& section) const {
+    return !task_ && !tasks().has(config_.task) && !config_.task_settings.children.empty() &&
+           (section.empty() || section == "data");
+  }
+
   void read_entry(const YamlNode& node, const std::string& section) {
     if (faults_.size() > kMaxFaults) return;
     const std::string key = section.empty() ? node.key : section + "." + node.key;
-    config_.origins[key] = node.origin;
+    config_.origins[key] = node;
     const auto setting = std::ranges::find_if(settings_, [&](const Setting& s) { return s.applies && s.key == key; });
     Options* open = open_options(config_, section);
     if (node.key.find('.') != std::string::npos) {
@@ -97,7 +132,7 @@ class Reader {
     } else if (setting != settings_.end()) {
       read_value(node, key, setting->field);
       for (const YamlNode& part : node.children) {
-        if (node.kind == YamlNode::Map) config_.origins[key + "." + part.key] = part.origin;
+        if (node.kind == YamlNode::Map) config_.origins[key + "." + part.key] = part;
       }
     } else if (sections_.contains(key)) {
       if (node.kind == YamlNode::Map) {
@@ -106,6 +141,8 @@ class Reader {
         fault(node,
               fmt::format("{} must be a map of keys ({}), not {}", key, join(keys_in(key), ", "), describe(node)));
       }
+    } else if (waits_for_task(section)) {
+      return;
     } else if (open != nullptr && is_name(node.key)) {
       read_value(node, key, untyped_option(*open, node.key));
     } else if (std::ranges::count(settings_, key, &Setting::key) == 0) {
@@ -147,31 +184,21 @@ class Reader {
     });
   }
 
-  void finish(const std::string& file) {
-    Config& c = config_;
-    if (c.loss.empty()) c.loss = task_rules(c.data.task).default_loss;
-
-    if (c.data.spacing && c.data.spacing->size() == 1) c.data.spacing->resize(c.model.dims, c.data.spacing->front());
-
-    const auto need_both = [&](const Folders& folders, const std::string& key) {
-      if (!folders.source.type.empty()) {
-        return require(folders.images.empty() && folders.targets.empty() && folders.scored.empty(), key + ".source",
-                       "takes the place of files; give one or the other");
-      }
-      if (!folders.images.empty() && !folders.targets.empty()) return;
-      faults_.push_back(fmt::format("{} must be given as {{images: FOLDER, targets: FOLDER}}",
-                                    c.origins.contains(key) ? c.where(key) : file + ": " + key));
-    };
-    need_both(c.data.train, "data.train");
-    if (const auto* val = std::get_if<Folders>(&c.data.val)) need_both(*val, "data.val");
+  void finish() {
+    fill_defaults(config_.model, models());
+    fill_defaults(config_.schedule, schedules());
+    if (!task_) return;
+    const std::vector<LossTerm> usual = task_->default_loss();
+    require(config_.loss.empty() || !usual.empty(), "loss", "is given, but the task has a loss of its own");
+    if (config_.loss.empty()) config_.loss = usual;
+    std::ranges::sort(config_.loss, {}, &LossTerm::type);
   }
 
-  void check_model_and_training() {
-    const Config& c = config_;
+  void check_training() {
+    const RunConfig& c = config_;
     const Options& options = c.optimizer.options;
-    require(c.model.upsample != "cubic" || c.model.dims == 2, "model.upsample", "cannot be cubic in 3-D; use linear");
-    require(!c.model.add_input || !task_rules(c.data.task).has_masks, "model.add_input",
-            "is for data.task: regression");
+    require(c.model.init_parts.empty() || (!c.model.init_from.empty() && c.model.encoder_weights.empty()),
+            "model.init_parts", "needs model.init_from, and no model.encoder_weights");
     require(c.train.batch_size % c.train.micro_batch_size.value_or(1) == 0, "train.micro_batch_size",
             fmt::format("must divide train.batch_size, which is {}", c.train.batch_size));
     require(!c.train.epochs || !c.origins.contains("train.steps"), "train.epochs",
@@ -182,18 +209,12 @@ class Reader {
     require(c.schedule.min_lr <= options.number("lr"), "schedule.min_lr", "must not be above optimizer.lr");
     require(c.precision.grad_scaler.min_scale <= c.precision.grad_scaler.init_scale, "precision.grad_scaler.init_scale",
             "must not be below min_scale");
-    require(std::ranges::any_of(c.loss, [](const LossTerm& term) { return term.weight > 0; }), "loss",
+    require(c.loss.empty() || std::ranges::any_of(c.loss, [](const LossTerm& term) { return term.weight > 0; }), "loss",
             "needs a term whose weight is above 0");
-    for (const LossTerm& term : c.loss) {
-      const bool for_masks =
-          term.type == "cross_entropy" || term.type == "dice" || term.type == "focal" || term.type == "bce";
-      require(term.weight == 0 || task_rules(c.data.task).has_masks || !for_masks, "loss." + term.type,
-              "is for data.task: segmentation");
-    }
   }
 
   void check_portable_bits() {
-    const Config& c = config_;
+    const RunConfig& c = config_;
     if (!c.portable_bits) return;
     require(!c.device.starts_with("xla"), "portable_bits", "is for the CPU and CUDA: XLA orders its sums itself");
     require(c.deterministic, "portable_bits", "needs deterministic: true");
@@ -201,37 +222,8 @@ class Reader {
             "needs fusion.emulate_precision_casts: true, because the devices fuse differently");
   }
 
-  void check_data() {
-    const DataConfig& d = config_.data;
-    require(d.patch.empty() || d.patch.size() == config_.model.dims, "data.patch",
-            fmt::format("has {} sizes, but model.dims is {}", d.patch.size(), config_.model.dims));
-    require(d.patch.product() <= 1 << 28, "data.patch", "has more than 2^28 pixels");
-    const auto* share = std::get_if<double>(&d.val);
-    require(!config_.train.patience || share == nullptr || *share > 0, "train.patience",
-            "needs validation, but data.val is 0");
-    const Fold fold = d.val_fold.value_or(Fold());
-    require(fold.fold < fold.folds, "data.val.fold", fmt::format("counts from 0, so it must be below {}", fold.folds));
-    require(!d.threshold || d.classes.size() <= 2, "data.threshold", "makes two classes, but data.classes has more");
-    if (!task_rules(d.task).has_masks || task_rules(d.task).has_objects) {
-      require(d.classes.empty(), "data.classes", "is for segmentation");
-      require(!d.threshold, "data.threshold", "is for segmentation");
-    }
-    if (!task_rules(d.task).has_masks) {
-      require(!d.ignore, "data.ignore", "is for segmentation");
-      require(d.foreground_share == 0, "data.foreground_share", "is for segmentation");
-    }
-    require(!d.slices || config_.model.dims == 2, "data.slices", "is for model.dims: 2");
-    require(!d.spacing || d.spacing->empty() || d.spacing->size() == config_.model.dims, "data.spacing",
-            fmt::format("needs a length for each of the model's {} axes", config_.model.dims));
-    std::set<MaskValue> seen;
-    const auto require_new = [&](const MaskValue& first, std::vector<MaskValue> values, const char* key,
-                                 const char* fault) {
-      values.push_back(first);
-      for (const MaskValue& value : values)
-        require(seen.insert(value).second, key, fmt::format("has {} {}", to_string(value), fault));
-    };
-    for (const ClassEntry& entry : d.classes) require_new(entry.value, entry.more_values, "data.classes", "twice");
-    if (d.ignore) require_new(*d.ignore, d.more_ignored, "data.ignore", "twice, or it is also one of data.classes");
+  void fail_on_faults() const {
+    if (!faults_.empty()) throw InputError(join(faults_, "\n", kMaxFaults));
   }
 
   void require(bool holds, const std::string& key, const std::string& otherwise) {
@@ -240,50 +232,79 @@ class Reader {
 
   void fault(const YamlNode& node, const std::string& message) { faults_.push_back(node.origin + ": " + message); }
 
-  Config config_;
+  RunConfig config_;
   std::vector<Setting> settings_;
   std::set<std::string> sections_;
   std::vector<std::string> faults_;
 };
 
+/// Tells each node of a config's own text where it was written. A default counts as standing where its section does.
+/// An option that was read without its type's table gets its first text and folder back.
+void restore_origins(YamlNode& node, const std::string& key, const RunConfig& config, const YamlNode& outer) {
+  const auto written = config.origins.find(key);
+  if (written != config.origins.end() && node.kind != YamlNode::Map && node.origin.empty()) {
+    Options untyped;
+    const Field field = untyped_option(untyped, "any");
+    if (field.read(written->second) && to_text(field.write().value_or(YamlNode())) == to_text(node))
+      node = written->second;
+  }
+  if (node.origin.empty()) node.origin = written != config.origins.end() ? written->second.origin : outer.origin;
+  if (node.folder.empty()) node.folder = outer.folder;
+  for (YamlNode& child : node.children)
+    restore_origins(child, key.empty() ? child.key : key + "." + child.key, config, node);
+}
+
+YamlNode with_origins(YamlNode root, const RunConfig& config) {
+  restore_origins(root, "", config, {.origin = "config", .folder = std::filesystem::current_path().string()});
+  return root;
+}
+
 }  // namespace
 }  // namespace config
 
-std::string Config::where(const std::string& key) const {
+std::string TrainerConfig::where(const std::string& key) const {
   const auto found = origins.find(origins.contains(key + ".type") ? key + ".type" : key);
-  return found == origins.end() || found->second.empty() ? key : found->second + ": " + key;
+  return found == origins.end() || found->second.origin.empty() ? key : found->second.origin + ": " + key;
 }
 
-Config parse_config(std::string_view yaml, const std::filesystem::path& file,
-                    const std::vector<std::string>& overrides) {
+RunConfig parse_config(std::string_view yaml, const std::filesystem::path& file,
+                       const std::vector<std::string>& overrides) {
   return config::Reader().read(config::stack_layers(yaml, file, overrides));
 }
 
-Config load_config(const std::filesystem::path& path, const std::vector<std::string>& overrides) {
+RunConfig load_config(const std::filesystem::path& path, const std::vector<std::string>& overrides) {
   std::error_code unknown;
   const std::filesystem::path file = std::filesystem::is_directory(path, unknown) ? path / "config.yaml" : path;
   return parse_config(read_file(file, config::kMaxFileBytes), file, overrides);
 }
 
-namespace {
-
-/// A default was written nowhere, and counts as standing where its section does.
-void set_origins(config::YamlNode& node, const std::string& key, const Config& config, const std::string& outer) {
-  node.origin = config.origins.contains(key) ? config.origins.at(key) : outer;
-  for (config::YamlNode& child : node.children)
-    set_origins(child, key.empty() ? child.key : key + "." + child.key, config, node.origin);
-}
-
-}  // namespace
-
-Config validated(const Config& config) {
-  config::YamlNode root =
-      config::expanded(config::parse_document(to_yaml(config), "config", std::filesystem::current_path().string()));
-  set_origins(root, "", config, "config");
-  Config result = config::Reader().read(std::move(root));
+RunConfig validated(const RunConfig& config) {
+  RunConfig own = config;
+  config::YamlNode root = config::expanded(config::tree_of(config::schema(own, nullptr, {})));
+  merge(root, config.task_settings);
+  config::Reader reader;
+  RunConfig result = reader.read(config::with_origins(std::move(root), config));
+  if (reader.task_) result.task_settings = settings_of(*reader.task_);
   result.origins = config.origins;
   result.train.steps = config.train.steps;
   return result;
+}
+
+std::unique_ptr<Task> read_task(const RunConfig& config) {
+  if (!tasks().has(config.task)) {
+    fail<InputError>("{} is '{}', which no plugin has registered (known: {})", config.where("data.task"), config.task,
+                     join(tasks().names(), ", "));
+  }
+  std::unique_ptr<Task> task = tasks().at(config.task)();
+  config::Reader().read_task_keys(config::with_origins(config.task_settings, config), *task);
+  return task;
+}
+
+config::YamlNode settings_of(Task& task) {
+  config::Table table;
+  table.section("data");
+  task.declare(table, {});
+  return config::tree_of(table.settings);
 }
 
 }  // namespace tapeline

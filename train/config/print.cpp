@@ -1,4 +1,6 @@
+// A config as text: whole, key by key, and as the manual's table.
 #include <fmt/core.h>
+#include <tapeline/text.h>
 
 #include "train/config/schema.h"
 
@@ -7,12 +9,23 @@ namespace {
 
 using config::YamlNode;
 
-std::vector<std::pair<std::string, YamlNode>> entries(Config config) {
-  std::vector<std::pair<std::string, YamlNode>> result;
-  for (const config::Setting& setting : config::schema(config)) {
+using Entries = std::vector<std::pair<std::string, YamlNode>>;
+
+void add_leaves(const YamlNode& map, const std::string& prefix, Entries& found) {
+  for (const YamlNode& node : map.children) {
+    node.kind == YamlNode::Map ? add_leaves(node, prefix + node.key + ".", found)
+                               : void(found.emplace_back(prefix + node.key, node));
+  }
+}
+
+Entries entries(const RunConfig& config) {
+  const config::BoundConfig bound(config);
+  Entries result;
+  for (const config::Setting& setting : bound.settings) {
     if (const auto node = setting.applies ? setting.field.write() : std::nullopt)
       result.emplace_back(setting.key, *node);
   }
+  if (!bound.task) add_leaves(config.task_settings, "", result);
   return result;
 }
 
@@ -29,20 +42,20 @@ void use_short_forms(YamlNode& section, const std::string& prefix) {
 
 }  // namespace
 
-std::string to_yaml(const Config& config) {
+std::string to_yaml(const RunConfig& config) {
   YamlNode root;
   for (const auto& [key, node] : entries(config)) merge(root, node.wrapped(key));
   use_short_forms(root, "");
   return to_text(root, false) + "\n";
 }
 
-std::map<std::string, std::string> flatten(const Config& config) {
+std::map<std::string, std::string> flatten(const RunConfig& config) {
   std::map<std::string, std::string> result;
   for (const auto& [key, node] : entries(config)) result[key] = to_text(node);
   return result;
 }
 
-std::vector<ConfigDifference> differences(const Config& first, const Config& second) {
+std::vector<ConfigDifference> differences(const RunConfig& first, const RunConfig& second) {
   std::map<std::string, std::string> a = flatten(first), b = flatten(second);
   for (const auto& entry : b) a.try_emplace(entry.first, "unset");
   std::vector<ConfigDifference> result;
@@ -52,11 +65,19 @@ std::vector<ConfigDifference> differences(const Config& first, const Config& sec
   return result;
 }
 
+std::string describe(const std::vector<ConfigDifference>& differences) {
+  std::vector<std::string> lines;
+  for (const auto& [key, first, second] : differences)
+    lines.push_back(fmt::format("  {}: {} -> {}", key, first, second));
+  return join(lines, "\n");
+}
+
 std::string config_reference() {
-  Config defaults;
-  for (const std::string& name : config::loss_type().names) defaults.loss.push_back({{name}});
+  RunConfig defaults;
+  for (const std::string& name : losses().names()) defaults.loss.push_back({{name}});
+  const config::BoundConfig bound(defaults);
   std::string table = "| Key | Default | Values | Meaning |\n|---|---|---|---|\n";
-  for (const config::Setting& setting : config::schema(defaults)) {
+  for (const config::Setting& setting : bound.settings) {
     const std::optional<YamlNode> value = setting.declared_default ? setting.declared_default : setting.field.write();
     table += fmt::format("| `{}` | {} | {} | {} |\n", setting.key, value ? "`" + to_text(*value) + "`" : "",
                          setting.field.values, setting.meaning);

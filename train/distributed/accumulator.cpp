@@ -2,10 +2,9 @@
 
 #include <tapeline/check.h>
 #include <tapeline/execution.h>
+#include <tapeline/layout.h>
 
 #include <utility>
-
-#include <tapeline/layout.h>
 
 namespace tapeline {
 namespace {
@@ -30,15 +29,15 @@ class Total {
 };
 
 Tensor pack(const PassResult& result) {
-  std::vector<Tensor> pieces = {result.loss.reshape({1})};
+  std::vector<Tensor> pieces = {result.loss};
   for (const StatisticUpdate& update : result.statistics) pieces.push_back(update.observed.reshape({-1}));
   return cat(pieces).to(DType::Float32);
 }
 
 /// `like` is any pass of the same model.
 PassResult unpack(const Tensor& packed, PassResult like) {
-  like.loss = packed.select(0, 0);
-  int64_t offset = 1;
+  int64_t offset = like.loss.numel();
+  like.loss = packed.slice(0, 0, offset);
   for (StatisticUpdate& update : like.statistics) {
     const int64_t count = update.observed.numel();
     update.observed = packed.slice(0, offset, offset + count).reshape(update.observed.shape());

@@ -10,6 +10,7 @@ namespace tapeline {
 
 /// What a forward and backward pass leaves behind, beside the parameters' gradients.
 struct PassResult {
+  /// A vector: the loss, and then its terms.
   Tensor loss;
   std::vector<StatisticUpdate> statistics;
 };

@@ -1,23 +1,11 @@
 #pragma once
 
+#include <tapeline/process.h>
 #include <tapeline/safetensors.h>
 
 #include "train/distributed/collectives.h"
 
 namespace tapeline {
-
-/// What a launcher such as `mpirun` or `srun` has told this process through its environment.
-struct Launch {
-  int rank = 0;
-  /// 0 if only MPI can tell.
-  int size = 1;
-  /// Among the processes on this host.
-  int local_rank = 0;
-  /// Tasks that `srun` has started with no way to reach one another.
-  int unconnected_tasks = 1;
-
-  static Launch from_environment();
-};
 
 /// The processes that share one run. Each must make the same calls in the same order.
 class ProcessGroup {
@@ -67,8 +55,5 @@ class ProcessGroup {
   int size_on_host_ = 1;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
-
-/// The module that talks to MPI, beside the library. It is absent from a build without MPI.
-std::filesystem::path mpi_module_path();
 
 }  // namespace tapeline

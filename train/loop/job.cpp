@@ -1,7 +1,7 @@
 #include "train/loop/job.h"
 
 #include <tapeline/check.h>
-#include <tapeline/data.h>
+#include <tapeline/config_table.h>
 #include <tapeline/ops.h>
 #include <tapeline/plugin.h>
 #include <tapeline/random.h>
@@ -11,7 +11,6 @@
 #include <random>
 
 #include "train/distributed/process_group.h"
-#include "train/imaging/tasks/scorer.h"
 #include "train/loop/parameter_groups.h"
 #include "train/loop/starting_weights.h"
 
@@ -47,38 +46,60 @@ int own_gpu() {
 
 }  // namespace
 
-uint64_t choose_seed(const Config& config) {
+RunConfig validated_with_plugins(const RunConfig& config, std::vector<std::string>* digests) {
+  Problems problems;
+  for (const std::filesystem::path& plugin : config.plugins) {
+    problems.attempt(config.where("plugins"), [&] {
+      const std::string digest = load_plugin(plugin);
+      if (digests != nullptr) digests->push_back(digest);
+    });
+  }
+  problems.fail_if_any();  // What they would have registered would all be reported as unknown.
+  return validated(config);
+}
+
+uint64_t choose_seed(const RunConfig& config) {
   if (config.seed || config.deterministic) return config.seed.value_or(0);
   std::random_device entropy;
   const uint64_t high = entropy();
   return (high << 32 | entropy()) >> 11;  // Tools that read numbers as doubles keep 53 bits.
 }
 
-std::string bits_of(const Config& config) { return config.portable_bits ? "cpu" : Device::parse(config.device).type; }
+StoredRun read_stored_run(const RunFolder& folder, const RunRecord& record) {
+  StoredRun stored{record.provenance.data_format};
+  for (const std::filesystem::path& file : {folder.start, folder.model, folder.best}) {
+    try {
+      if (stored.metadata.empty()) stored.metadata = SavedModel::of(load_safetensors(file)).metadata;
+    } catch (const InputError&) {
+      continue;  // A resume writes the model files again, and `verify` judges them.
+    }
+  }
+  return stored;
+}
+
+std::string bits_of(const RunConfig& config) {
+  return config.portable_bits ? "cpu" : Device::parse(config.device).type;
+}
 
 int64_t micro_batch_count(const TrainConfig& train) {
   return train.batch_size / train.micro_batch_size.value_or(train.batch_size);
 }
 
-Job::Job(const Config& given, Monitor& monitor, int data_format, std::shared_ptr<const Dataset> dataset)
-    : config_(validated(given)),
+Job::Job(const RunConfig& given, Monitor& monitor, std::optional<StoredRun> stored, std::unique_ptr<Task> task)
+    : config_(validated_with_plugins(given, &provenance_.plugin_digests)),
       settings_({config_.fusion.enabled, config_.fusion.emulate_precision_casts}, config_.deterministic,
                 config_.portable_bits),
-      dataset_(std::move(dataset)) {
+      task_(task ? std::move(task) : read_task(config_)) {
   config_.seed = choose_seed(config_);
-  provenance_.data_format = data_format;
+  task_->config_ = &config_;
+  task_->stored_run_ = std::move(stored);
   Problems problems;
-  for (const std::filesystem::path& plugin : config_.plugins) {
-    problems.attempt(config_.where("plugins"), [&] { provenance_.plugin_digests.push_back(load_plugin(plugin)); });
-    description_.plugins.push_back(plugin.filename().string());
-  }
-  problems.fail_if_any();  // What they would have registered would all be reported as unknown.
-
   problems.attempt(config_.where("device"), [&] {
     device_ = Device::parse(config_.device);
     if (config_.device == "cuda") device_.index = own_gpu();
     require_device(device_);
-    autocast_ = autocast_options(config_.precision, device_);
+    task_->autocast_ = autocast_ = autocast_options(config_.precision, device_);
+    task_->device_ = device_;
   });
   for (const auto& policy : autocast_.policies) {
     problems.attempt(config_.where("precision.policy." + policy.first),
@@ -86,76 +107,69 @@ Job::Job(const Config& given, Monitor& monitor, int data_format, std::shared_ptr
   }
   for (const LossTerm& term : config_.loss) {
     problems.attempt(config_.where("loss." + term.type),
-                     [&] { losses_.emplace_back(term.weight, losses().at(term.type)(term.options)); });
+                     [&] { task_->losses_.push_back(losses().at(term.type)(term.options)); });
   }
-  problems.attempt(config_.where("scores.custom"), [&] { const CustomScores known(config_.scores.custom); });
-  for (const Component& custom : config_.data.augment.custom)
-    problems.attempt(config_.where("data.augment.custom"), [&] { augmentations().at(custom.type)(custom.options); });
   problems.attempt(config_.where("schedule"), [&] { learning_rate(1); });
   problems.attempt(config_.where("optimizer"), [&] { make_optimizer({zeros({1}).set_requires_grad()}); });
+  bool is_open = false;
   problems.attempt("", [&] {
-    if (dataset_) return;
-    dataset_ = std::make_shared<Dataset>(config_, task_definition(config_.data.task), thread_count(), data_format);
+    data_ = task_->open(config_, monitor);
+    is_open = true;
   });
 
   // Without data, guessed channel counts still show the model's own problems.
-  ModelConfig& model = config_.model;
-  model.in_channels = dataset_ ? dataset_->spec().in_channels : model.in_channels.value_or(1);
-  model.out_channels = dataset_ ? dataset_->spec().out_channels() : model.out_channels.value_or(2);
-  std::unique_ptr<Model> network;
-  problems.attempt(config_.where("model"), [&] { network = build_model(model_options(model)); });
-  const Shape strides = network ? network->axis_strides(static_cast<int>(model.dims)) : Shape();
-  if (network)
+  ModelConfig guessed = config_.model;
+  if (!is_open) guessed.in_channels = guessed.in_channels.value_or(1);
+  if (!is_open)
+    guessed.out_channels = guessed.out_channels.value_or(guessed.options.flag("add_input") ? *guessed.in_channels : 2);
+  std::unique_ptr<Model> model;
+  problems.attempt(config_.where("model"), [&] { model = build_model(model_options(guessed)); });
+  if (model)
     problems.attempt(config_.where("optimizer.groups"),
-                     [&] { const ParameterGroups checked(config_, *network, monitor); });
-  network.reset();
-  const Shape& patch = config_.data.patch;
-  problems.attempt(config_.where("data.patch"), [&] {
-    if (patch.empty() || strides.empty() || std::ranges::equal(patch, strides, std::greater_equal())) return;
-    fail<InputError>("{} is too small for a model that shrinks its axes by {}", to_string(patch), to_string(strides));
-  });
+                     [&] { const ParameterGroups checked(config_, *model, monitor); });
+  if (model && is_open) problems.attempt("", [&] { task_->prepare(*model); });
   problems.fail_if_any();
 
-  resolve(strides);
+  resolve();
   try {
     validated(config_);
   } catch (const InputError& error) {
     fail<InputError>("the run could not be resumed, because its config is not valid once each `auto` is resolved:\n{}",
                      error.what());
   }
-  for (const std::string& note : dataset_->summary().notes) monitor.note(note);
-  for (const std::string& warning : dataset_->summary().warnings) monitor.warning(warning);
 }
 
-void Job::resolve(const Shape& strides) {
-  if (config_.data.patch.empty()) config_.data.patch = dataset_->auto_patch(strides);
-  if (!config_.data.threshold && !task_rules(config_.data.task).has_objects)
-    config_.data.classes = dataset_->spec().classes.classes;
+void Job::resolve() {
+  config_.task_settings = settings_of(*task_);
+  fields_ = task_->fields();
+  if (data_.val_cases.empty() && config::names_fold(config_.task_settings.at("data.val")))
+    fail<InputError>("the task '{}' holds out no cases, so it cannot be cross-validated", config_.task);
   std::optional<bool>& scales = config_.precision.grad_scaler.enabled;
   scales = scales.value_or(autocast_.dtype == DType::Float16);
 
   TrainConfig& train = config_.train;
   if (train.epochs) {
-    train.steps = (*train.epochs * dataset_->samples_per_epoch() + train.batch_size - 1) / train.batch_size;
+    if (data_.samples_per_epoch < 1)
+      fail<InputError>("{} is given, but the task has no epochs: set train.steps", config_.where("train.epochs"));
+    train.steps = divide_up(*train.epochs * data_.samples_per_epoch, train.batch_size);
     train.epochs.reset();
   }
   train.micro_batch_size = train.micro_batch_size.value_or(train.batch_size);
   train.validate_every = train.validate_every.value_or(std::max<int64_t>(100, train.steps / 20));
 
-  description_.type = config_.model.type;
-  description_.options = model_options(config_.model);
-  description_.deterministic = config_.deterministic;
-  description_.data = dataset_->spec();
-  provenance_.data_digest = dataset_->summary().digest;
+  description_ = {config_.model.type, model_options(config_.model), {}, config_.deterministic, task_->metadata()};
+  for (const std::filesystem::path& plugin : config_.plugins) description_.plugins.push_back(plugin.filename());
+  provenance_.data_digest = data_.digest;
+  provenance_.data_format = data_.format;
   digest_starting_weights(config_.model, provenance_);
   provenance_.version = version();
   provenance_.numerics_version = numerics_version();
 }
 
-std::vector<std::string> Job::val_cases() const {
-  std::vector<std::string> names;
-  for (const DataFile& file : dataset_->files(Split::Val)) names.push_back(file.name);
-  return names;
+std::string Job::shrink_samples(Model& model) const {
+  std::string setting = task_->shrink_samples(model);
+  if (!setting.empty()) fields_ = task_->fields();
+  return setting;
 }
 
 std::unique_ptr<Model> Job::build_model(const Options& options) const {
@@ -173,17 +187,6 @@ std::unique_ptr<Optimizer> Job::make_optimizer(std::vector<Tensor> parameters) c
   return optimizers().at(config_.optimizer.type)(std::move(parameters), config_.optimizer.options);
 }
 
-Tensor Job::loss(const LossInput& input) const {
-  Tensor total;
-  for (const auto& [weight, term] : losses_) {
-    const Tensor value = term(input).to(DType::Float32);
-    TAPELINE_CHECK(value.numel() == 1, "a loss must be one number, not of shape {}", to_string(value.shape()));
-    const Tensor weighted = value.reshape({}) * weight;
-    total = total.defined() ? total + weighted : weighted;
-  }
-  return total;
-}
-
 double Job::learning_rate(int64_t step, const std::vector<EarlierSchedule>& earlier) const {
   const auto followed =
       std::find_if(earlier.begin(), earlier.end(), [&](const auto& e) { return step <= e.last_step; });
@@ -193,7 +196,6 @@ double Job::learning_rate(int64_t step, const std::vector<EarlierSchedule>& earl
                   followed == earlier.end() ? config_.train.steps : followed->total_steps,
                   schedule.warmup_steps,
                   schedule.min_lr,
-                  schedule.power,
                   schedule.options}
       .at(step);
 }

@@ -1,15 +1,13 @@
 #include "train/loop/learner.h"
 
 #include <tapeline/autograd.h>
+#include <tapeline/backend.h>
 #include <tapeline/check.h>
 #include <tapeline/random.h>
 
 #include <cmath>
+#include <utility>
 
-#include <tapeline/backend.h>
-#include "models/built_in_models.h"
-#include "ops/built_in_losses.h"
-#include "optim/built_in_optimizers.h"
 #include "train/loop/starting_weights.h"
 
 namespace tapeline {
@@ -20,23 +18,22 @@ GradScalerOptions scaler_options(const GradScalerConfig& config) {
           config.backoff_factor,          config.growth_interval, config.min_scale};
 }
 
-/// [N, C, ...] from channels-last values.
-template <class T>
-Tensor to_batch(const std::vector<T>& values, Shape batch_and_patch, const Device& device) {
-  batch_and_patch.push_back(std::ssize(values) / batch_and_patch.product());
-  return Tensor::from(values, batch_and_patch, device).movedim(-1, 1);
+/// Whether no code of a user's takes part in a step. That might read a counter, say, and so has to be called each time.
+bool is_all_built_in(const RunConfig& config) {
+  const auto is_among = [](const std::string& type, std::initializer_list<std::string_view> names) {
+    return std::ranges::count(names, type) > 0;
+  };
+  const Options& model = config.model.options;
+  return is_among(config.task, {"segmentation", "regression", "instances"}) &&
+         is_among(config.model.type, {"unet", "resnet_unet"}) &&
+         (!model.has("activation") || is_among(model.text("activation"), {"relu", "leaky_relu", "silu", "gelu"})) &&
+         is_among(config.optimizer.type, {"adamw", "adam", "sgd"}) &&
+         std::ranges::all_of(config.loss, [&](const LossTerm& term) {
+           return is_among(term.type, {"cross_entropy", "dice", "focal", "bce", "mse", "l1"});
+         });
 }
 
-/// Whether no code of a user's takes part in a step. That might read a counter, say, and so has to be called each time.
-bool is_all_built_in(const Config& config) {
-  const auto is_among = [](const std::vector<option::BuiltIn>& kinds, const std::string& type) {
-    return std::ranges::any_of(kinds, [&](const auto& kind) { return std::ranges::count(kind.names, type) > 0; });
-  };
-  return is_among(built_in_models(), config.model.type) &&
-         is_among({{built_in_activations()}}, config.model.activation.type) &&
-         is_among(built_in_optimizers(), config.optimizer.type) &&
-         std::ranges::all_of(config.loss, [&](const LossTerm& term) { return is_among(built_in_losses(), term.type); });
-}
+thread_local int64_t current_step = 0;
 
 RandomStream forward_stream(const Job& job, int64_t first) {
   return RandomStream(*job.config().seed, "forward", first);
@@ -56,15 +53,17 @@ void copy_values(const NamedTensors& destination, const TensorFile& source) {
   evaluate();
 }
 
-DryRun dry_steps(const Shape& patch, int64_t micro_batch_size, const std::function<void()>& record) try {
+DryRun dry_steps(const Task& task, int64_t micro_batch_size, const std::function<void()>& record) try {
   return dry_run(record);
 } catch (const SystemError&) {
   throw;
 } catch (const Error& error) {
-  fail<InputError>("cannot train on patches of {}, {} at a time: {}", to_string(patch), micro_batch_size, error.what());
+  fail<InputError>("cannot train on {}, {} at a time: {}", task.describe_samples(), micro_batch_size, error.what());
 }
 
 }  // namespace
+
+int64_t training_step() { return current_step; }
 
 int loader_threads() { return std::clamp(thread_count() / 4, 1, 16); }
 
@@ -78,7 +77,6 @@ Learner::Learner(const Job& job, const ProcessGroup& group)
       optimizer_(job.make_optimizer(parameters_.trained)),
       scaler_(scaler_options(job.config().precision.grad_scaler), job.device()),
       accumulator_(parameters_.trained, micro_batches_, group),
-      sampler_(job.dataset(), job.config().data, job.config().data.patch, *job.config().seed),
       replays_(micro_batches_ == 1 && is_all_built_in(job.config())) {
   for (const ParameterGroup& own : parameters_.groups) optimizer_->add_group(own);
   const auto add_state = [this](const std::string& prefix, const NamedTensors& tensors) {
@@ -96,40 +94,32 @@ Learner::Learner(const Job& job, const ProcessGroup& group)
   evaluate();
 }
 
-PassResult Learner::dry_pass(const Shape& patch, int64_t micro_batch_size) {
-  const DataSpec& spec = job_->dataset().spec();
-  const auto blank = [&](int64_t channels, DType dtype) {
-    Shape shape = patch;
-    shape.insert(0, micro_batch_size);
-    shape.push_back(channels);
-    return dry_upload(shape, dtype, job_->device()).movedim(-1, 1);
+PassResult Learner::dry_pass(const std::vector<SampleField>& fields, int64_t micro_batch_size) {
+  const auto blank = [&](size_t index, const Shape& shape) {
+    return dry_upload(shape, fields[index].dtype, job_->device());
   };
-  LossInput input;
-  input.target =
-      spec.learns_labels() ? blank(1, DType::Int16).select(1, 0) : blank(spec.out_channels(), DType::Float32);
-  if (!spec.learns_labels()) input.scored = blank(1, DType::UInt8);
-  return pass(blank(spec.in_channels, DType::Float32), std::move(input), 0);
+  return pass(make_batch(fields, micro_batch_size, blank), 0);
 }
 
-DryRun Learner::dry_step(const Shape& patch, int64_t micro_batch_size, int64_t micro_batches) {
-  return dry_steps(patch, micro_batch_size, [&] {
+DryRun Learner::dry_step(int64_t micro_batch_size, int64_t micro_batches) {
+  term_names_.reset();
+  return dry_steps(job_->task(), micro_batch_size, [&] {
     const ProcessGroup alone;
     Accumulator accumulator(parameters_.trained, micro_batches, alone);
     evaluate();
-    const Tensor summary = record_update(accumulator.run([&] { return dry_pass(patch, micro_batch_size); }));
+    const Tensor summary = record_update(accumulator.run([&] { return dry_pass(job_->fields(), micro_batch_size); }));
     evaluate();
   });
 }
 
 DryRun Learner::rehearse_step() {
-  const Shape& patch = job_->config().data.patch;
   const auto start = [&] {
     return start_step(job_->learning_rate(1), [&](Recorded& recorded) {
-      record_step(recorded, [&] { return dry_pass(patch, micro_batch_size_); });
+      record_step(recorded, [&] { return dry_pass(job_->fields(), micro_batch_size_); });
     });
   };
   DryRun report;
-  dry_steps(patch, micro_batch_size_, [&] {
+  dry_steps(job_->task(), micro_batch_size_, [&] {
     const StartedStep previous = start();
     report = dry_run([&] {
       const StartedStep next = start();
@@ -167,6 +157,21 @@ NamedTensors Learner::published_weights() const {
   return weights;
 }
 
+Validation Learner::validate(int64_t step, Monitor& monitor, bool is_last) const {
+  const std::unique_ptr<Model> averaged = ema_ ? job_->make_model() : nullptr;
+  if (averaged) averaged->load_state_dict(published_weights());
+  Model& model = averaged ? *averaged : *model_;
+  const NoGradScope no_grad;
+  const AutocastScope float32(job_->device().type, {.enabled = false});
+  const RandomScope random(RandomStream(*job_->config().seed, "validation"));
+  const ScopedValue as_of(current_step, step);
+  model.eval();
+  const std::unique_ptr<Model, void (*)(Model*)> trains_again(&model, [](Model* own) { own->train(); });
+  Validation validation = job_->task().validate(model, monitor, is_last);
+  validation.finite = validation.finite && !std::isnan(validation.scores.score);
+  return validation;
+}
+
 void Learner::prefetch(int64_t done, int64_t last) {
   steps_done_ = done;
   const int64_t rank = group_->rank(), processes = group_->size();
@@ -176,39 +181,28 @@ void Learner::prefetch(int64_t done, int64_t last) {
     if (steps_before >= last) return std::nullopt;
     return (steps_before * micro_batches_ + rank + n % own_per_step * processes) * micro_batch_size_;
   };
-  loader_.emplace(sampler_, micro_batch_size_, position, loader_threads());
+  loader_.emplace(job_->task(), *job_->config().seed, micro_batch_size_, position, loader_threads());
 }
 
-std::vector<Tensor> Learner::upload(const Batch& batch) const {
-  const Device& device = job_->device();
-  Shape shape = job_->config().data.patch;
-  shape.insert(0, micro_batch_size_);
-  const Tensor images = to_batch(batch.images, shape, device);
-  if (!batch.labels.empty()) return {images, Tensor::from(batch.labels, shape, device), {}};
-  return {images, to_batch(batch.targets, shape, device), to_batch(batch.scored, shape, device)};
-}
-
-PassResult Learner::pass(const Batch& batch) {
-  const std::vector<Tensor> data = upload(batch);
-  return pass(data[0], {{}, data[1], data[2]}, batch.first);
-}
-
-PassResult Learner::pass(const Tensor& images, LossInput input, int64_t first) {
+PassResult Learner::pass(const SampleBatch& batch, int64_t first) {
+  const int64_t step = first / job_->config().train.batch_size + 1;
+  const ScopedValue as_of(current_step, step);
   const RandomScope random(forward_stream(*job_, first));
+  const AutocastScope float32(job_->device().type, {.enabled = false});
   DeferredStatistics statistics;
-  Tensor loss;
-  {
-    const AutocastScope autocast(job_->device().type, job_->autocast());
-    for (const Model::WeightedOutput& output : model_->training_outputs(images)) {
-      input.prediction = output.prediction;
-      const Tensor term = job_->loss(input) * output.weight;
-      loss = loss.defined() ? loss + term : term;
-    }
-    input = {};
+  const Losses losses = job_->task().loss({*model_, job_->device(), job_->autocast()}, batch, step);
+  TAPELINE_CHECK(losses.total.defined(), "the task gave no loss");
+  scaler_.scale(losses.total).backward();
+
+  std::vector<std::string> names;
+  std::vector<Tensor> values = {losses.total.detach()};
+  for (const auto& [name, value] : losses.terms) {
+    names.push_back(name);
+    values.push_back(value);
   }
-  TAPELINE_CHECK(loss.defined(), "the model gave no output");
-  scaler_.scale(loss).backward();
-  return {loss.detach(), std::move(statistics.updates)};
+  TAPELINE_CHECK(names == term_names_.value_or(names), "the micro-batches of step {} have different loss terms", step);
+  term_names_ = names;
+  return {stack(values), std::move(statistics.updates)};
 }
 
 GradientCheck Learner::check(const Tensor& loss) const {
@@ -220,8 +214,8 @@ GradientCheck Learner::check(const Tensor& loss) const {
 
 // Whatever a Tensor still refers to when the plan runs is stored, so all but the result ends with this call.
 Tensor Learner::record_update(const PassResult& total) {
-  const Tensor loss = total.loss / micro_batches_;
-  GradientCheck gradients = check(loss);
+  const Tensor losses = total.loss / micro_batches_;
+  GradientCheck gradients = check(losses.select(0, 0));
   if (runs_ahead()) {
     // As has_diverged. The next step is on its way before the host learns of it, and must leave the evidence alone.
     const GradScalerOptions options = scaler_options(job_->config().precision.grad_scaler);
@@ -233,7 +227,7 @@ Tensor Learner::record_update(const PassResult& total) {
     }
     halted_.copy_(diverged.reshape({}));
   }
-  Tensor summary = stack({loss, scaler_.loss_scale().reshape({}), gradients.finite.to(DType::Float32).reshape({})});
+  Tensor summary = cat({scaler_.loss_scale().reshape({1}), gradients.finite.to(DType::Float32).reshape({1}), losses});
   optimizer_->record_step(gradients);
   optimizer_->zero_grad();
   for (const StatisticUpdate& update : total.statistics) update.apply(gradients.finite);
@@ -243,7 +237,9 @@ Tensor Learner::record_update(const PassResult& total) {
 }
 
 void Learner::record_step(Recorded& recorded, const std::function<PassResult()>& pass) {
+  term_names_.reset();
   recorded.summary = record_update(accumulator_.run(pass));
+  recorded.term_names = *term_names_;
   std::vector<Tensor> tensors;
   tensors.reserve(state_.size());
   for (const auto& entry : state_) tensors.push_back(entry.second);
@@ -253,11 +249,14 @@ void Learner::record_step(Recorded& recorded, const std::function<PassResult()>&
 StartedStep Learner::start_step(double lr) {
   return start_step(lr, [this](Recorded& recorded) {
     if (!replays_) return record_step(recorded, [this] { return pass(loader_->next()); });
-    const Batch& batch = loader_->next();
-    const std::vector<Tensor> data = upload(batch);
-    const RandomScope for_replayed_draws(forward_stream(*job_, batch.first));
-    recorded.replay.run(data, [&](const std::vector<Tensor>& own) {
-      record_step(recorded, [&] { return pass(own[0], {{}, own[1], own[2]}, batch.first); });
+    const HostBatch& loaded = loader_->next();
+    SampleBatch batch = loaded.upload(job_->device());
+    std::vector<Tensor> inputs;
+    for (auto& entry : batch.tensors) inputs.push_back(std::move(entry.second));
+    const RandomScope for_replayed_draws(forward_stream(*job_, loaded.first()));
+    recorded.replay.run(inputs, [&](const std::vector<Tensor>& own) {
+      for (size_t index = 0; index < own.size(); ++index) batch.tensors[index].second = own[index];
+      record_step(recorded, [&] { return pass(batch, loaded.first()); });
     });
   });
 }
@@ -270,12 +269,14 @@ StartedStep Learner::start_step(double lr, const std::function<void(Recorded&)>&
   Recorded& recorded = recorded_[steps_done_ % 2];
   record(recorded);
   evaluate();
-  return {++steps_done_, lr, recorded.summary, *recorded.fingerprint};
+  return {++steps_done_, lr, recorded.summary, *recorded.fingerprint, recorded.term_names};
 }
 
 StepRecord StartedStep::read() const {
   const std::vector<float> values = summary.to_vector();
-  return {step, values[0], lr, values[1], values[2] == 0, fingerprint.read()};
+  StepRecord record{step, values[2], lr, values[0], values[1] == 0, fingerprint.read()};
+  for (size_t term = 0; term < term_names.size(); ++term) record.terms.emplace_back(term_names[term], values[3 + term]);
+  return record;
 }
 
 bool Learner::has_diverged(const StepRecord& record) const {
@@ -289,13 +290,14 @@ std::string Learner::explain_divergence(const StepRecord& record) {
   evaluate();
 
   Trace trace(Trace::Mode::FindNonFinite);
-  Batch batch;
+  HostBatch batch;
+  term_names_.reset();
   int64_t micro_batch = (record.step - 1) * micro_batches_;
   const PassResult total = accumulator.run([&] {
-    sampler_.fill(batch, micro_batch++ * micro_batch_size_, micro_batch_size_);
+    batch.fill(job_->task(), *job_->config().seed, micro_batch++ * micro_batch_size_, micro_batch_size_);
     return pass(batch);
   });
-  const GradientCheck gradients = check(total.loss);
+  const GradientCheck gradients = check(total.loss.select(0, 0));
   const std::optional<OpReport> op = trace.report().first_non_finite;
   optimizer_->zero_grad();
 
@@ -307,7 +309,7 @@ std::string Learner::explain_divergence(const StepRecord& record) {
                         to_string(op->dtype), to_string(op->shape));
   }
   const bool overflowed_half = op && op->dtype == DType::Float16;
-  return text + (overflowed_half ? ". Try a lower optimizer.lr, data.normalize: zscore, or bfloat16."
+  return text + (overflowed_half ? ". Try a lower optimizer.lr, normalised inputs, or bfloat16."
                                  : ". Try a lower optimizer.lr, or train.clip_grad_norm.");
 }
 

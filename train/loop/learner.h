@@ -1,18 +1,18 @@
+// One training step.
 #pragma once
 
+#include <tapeline/capture.h>
 #include <tapeline/ema.h>
 #include <tapeline/grad_scaler.h>
 #include <tapeline/ops.h>
+#include <tapeline/trial.h>
 
-#include <tapeline/capture.h>
 #include "train/distributed/accumulator.h"
-#include "train/imaging/data/loader.h"
 #include "train/loop/job.h"
+#include "train/loop/loader.h"
 #include "train/loop/parameter_groups.h"
 
 namespace tapeline {
-
-int loader_threads();
 
 /// A step that its device may still be computing.
 struct StartedStep {
@@ -23,6 +23,7 @@ struct StartedStep {
   double lr;
   Tensor summary;
   Fingerprint fingerprint;
+  std::vector<std::string> term_names;
 };
 
 /// All that a training step changes, and the step itself. The job and the group must outlive it.
@@ -44,6 +45,9 @@ class Learner {
   /// What validation and the model files use: the EMA, if there is one.
   NamedTensors published_weights() const;
 
+  /// Scores those weights, as of that step.
+  Validation validate(int64_t step, Monitor& monitor, bool is_last = false) const;
+
   /// Starts loading the batches of the steps after `done`, up to `last`.
   void prefetch(int64_t done, int64_t last);
   /// The next of those steps, as one plan.
@@ -52,9 +56,9 @@ class Learner {
   /// Whether the device is kept busy by starting a step before the last is read. No step after a diverged one changes
   /// the weights then.
   bool runs_ahead() const { return halted_.defined(); }
-  /// Plans a step of that shape, and changes nothing. Throws InputError if the model, the losses and the patch do not
-  /// go together.
-  DryRun dry_step(const Shape& patch, int64_t micro_batch_size, int64_t micro_batches);
+  /// Plans a step of the task's present samples, and changes nothing. Throws InputError if the model, the loss and the
+  /// samples do not go together.
+  DryRun dry_step(int64_t micro_batch_size, int64_t micro_batches);
   /// Plans all that the trainer does for one of the job's steps, in the middle of a run. The learner is spent then.
   DryRun rehearse_step();
 
@@ -69,18 +73,17 @@ class Learner {
     Replay replay;
     Tensor summary;
     std::optional<Fingerprint> fingerprint;
+    std::vector<std::string> term_names;
   };
 
   void restart_average();
   StartedStep start_step(double lr, const std::function<void(Recorded&)>& record);
-  PassResult dry_pass(const Shape& patch, int64_t micro_batch_size);
+  PassResult dry_pass(const std::vector<SampleField>& fields, int64_t micro_batch_size);
   void record_step(Recorded& recorded, const std::function<PassResult()>& pass);
-  /// The images, the targets, and for regression what is scored.
-  std::vector<Tensor> upload(const Batch& batch) const;
-  PassResult pass(const Batch& batch);
-  /// `input` has the targets; `first` is the first sample's position in the stream.
-  PassResult pass(const Tensor& images, LossInput input, int64_t first);
-  /// Gives the loss, the loss scale and whether all was finite, stacked so that one read brings them all.
+  /// `first` is the first sample's position in the stream. The result's loss has the total, and then each term.
+  PassResult pass(const SampleBatch& batch, int64_t first);
+  PassResult pass(const HostBatch& batch) { return pass(batch.upload(job_->device()), batch.first()); }
+  /// Gives the loss scale, whether all was finite, the loss and its terms, joined so that one read brings them all.
   Tensor record_update(const PassResult& total);
   GradientCheck check(const Tensor& loss) const;
 
@@ -97,7 +100,8 @@ class Learner {
   /// Whether a step has diverged.
   Tensor halted_;
   Accumulator accumulator_;
-  Sampler sampler_;
+  /// Of the step that is being recorded.
+  std::optional<std::vector<std::string>> term_names_;
   std::optional<Loader> loader_;
   int64_t steps_done_ = 0;
   bool replays_;

@@ -1,7 +1,6 @@
 #include "train/loop/parameter_groups.h"
 
 #include <tapeline/check.h>
-
 #include <tapeline/layout.h>
 
 namespace tapeline {
@@ -18,9 +17,10 @@ int64_t count_values(const std::vector<Tensor>& tensors) {
   return count;
 }
 
-ParameterGroups::ParameterGroups(const Config& config, Module& model, Monitor& monitor) : trained(model.parameters()) {
+ParameterGroups::ParameterGroups(const RunConfig& config, Module& model, Monitor& monitor)
+    : trained(model.parameters()) {
   std::vector<Tensor> taken;
-  for (const OptimizerGroup& group : config.optimizer_groups) {
+  for (const OptimizerGroup& group : config.optimizer.groups) {
     std::vector<Tensor> members = model.parameters_matching(group.match);
     std::erase_if(members, [&](const Tensor& parameter) { return is_among(parameter, taken); });
     if (members.empty()) {

@@ -11,7 +11,7 @@ namespace tapeline {
 struct ParameterGroups {
   /// Freezes those of frozen groups. Throws InputError for a group that matches nothing, or if nothing is left to
   /// train.
-  ParameterGroups(const Config& config, Module& model, Monitor& monitor = Monitor::silent());
+  ParameterGroups(const RunConfig& config, Module& model, Monitor& monitor = Monitor::silent());
 
   /// All that are not frozen, in the model's order.
   std::vector<Tensor> trained;

@@ -2,10 +2,11 @@
 
 #include <sys/utsname.h>
 #include <tapeline/autograd.h>
+#include <tapeline/backend.h>
 #include <tapeline/check.h>
 #include <tapeline/files.h>
 
-#include <tapeline/backend.h>
+#include "train/config/schema.h"
 #include "train/loop/starting_weights.h"
 
 namespace tapeline {
@@ -22,14 +23,22 @@ void refuse_foreign_files(const RunFolder& folder) {
   }
 }
 
-bool may_change_on_resume(const ConfigDifference& difference) {
-  for (const char* key : {"train.validate_every", "train.checkpoint_every", "train.patience", "data.cache_mib",
-                          "device", "portable_bits", "scores.tolerance", "scores.custom"}) {
-    if (difference.key == key) return true;
-  }
+std::vector<ConfigDifference> refused_changes(const RunConfig& before, const RunConfig& now) {
+  std::map<std::string, config::OnResume> rules;
+  for (const config::Setting& setting : config::BoundConfig(now).settings) rules[setting.key] = setting.on_resume;
   const auto is_set = [](const std::string& value) { return value != "unset" && value != "null"; };
-  return is_path_setting(difference.key) && is_set(difference.first) && is_set(difference.second);
+  std::vector<ConfigDifference> refused = differences(before, now);
+  std::erase_if(refused, [&](const ConfigDifference& difference) {
+    if (difference.key == "train.steps") return now.train.steps > before.train.steps;
+    const config::OnResume rule = rules[difference.key];
+    return rule == config::OnResume::Allowed ||
+           (rule == config::OnResume::MayMove && is_set(difference.first) && is_set(difference.second));
+  });
+  return refused;
 }
+
+/// The warnings that judge a run's result start with this, so that a longer run can drop them.
+constexpr std::string_view kPoorResult = "training has gained little: ";
 
 bool validates_after(const TrainConfig& train, int64_t step) {
   return step > 0 && (step % *train.validate_every == 0 || step == train.steps);
@@ -49,34 +58,33 @@ Machine describe_machine(const Device& device, int processes) {
           portable_bits()};
 }
 
-/// Passes a validation's progress on, and ends it when a signal has come.
-struct InterruptingMonitor : Monitor {
+/// Ends a validation when a signal has come.
+struct InterruptingMonitor : ForwardingMonitor {
   struct Interruption {};
 
-  InterruptingMonitor(Monitor& monitor, const StopSignals* stop) : outer(&monitor), signals(stop) {}
-  void note(const std::string& text) override { outer->note(text); }
-  void warning(const std::string& text) override { outer->warning(text); }
-  void progressed(double images_done, int64_t total_images) override {
-    outer->progressed(images_done, total_images);
-    if (signals != nullptr && signals->received() != 0) throw Interruption();
+  InterruptingMonitor(Monitor& monitor, const StopSignals* stop) : ForwardingMonitor(monitor), signals(stop) {}
+  void progressed(double done, int64_t total) override {
+    ForwardingMonitor::progressed(done, total);
+    if (stop_signal() != 0 || (signals != nullptr && signals->received() != 0)) throw Interruption();
   }
 
-  Monitor* outer;
   const StopSignals* signals;
 };
 
-/// Then a model that predicts nothing has the highest score.
-bool lacks_foreground(const Evaluation& evaluation) {
-  return std::ranges::all_of(evaluation.images, [](const ImageScore& image) {
-    if (image.objects) return image.objects->truth == 0;
-    return !image.classes.empty() &&
-           std::all_of(image.classes.begin() + 1, image.classes.end(), [](const Overlap& o) { return o.truth == 0; });
-  });
-}
-
 }  // namespace
 
-RunWriter::RunWriter(const TrainOptions& options, Monitor& monitor) : monitor_(&monitor) {
+// Of equal scores the later is the best, since its weights have learnt more; but only a better one renews patience.
+bool rank_validation(RunRecord& record, int64_t step, const Validation& validation) {
+  const ValidationRecord& last = record.last.emplace(ValidationRecord{validation.scores, step});
+  const double lead = record.best && validation.meaningless.empty() ? last.lead_over(record.best->score) : 1;
+  const bool is_best = validation.finite && lead >= 0;
+  record.validations_since_best = is_best && lead > 0 ? 0 : record.validations_since_best + 1;
+  if (is_best) record.best = last;
+  return is_best;
+}
+
+RunWriter::RunWriter(const TrainOptions& options, ForwardingMonitor& monitor)
+    : monitor_(&monitor), accepts_plugins_(options.accept_plugins) {
   if (options.out.empty()) {
     if (options.resume) fail<InputError>("--resume needs the run's folder: give it with --out");
     return;
@@ -104,19 +112,17 @@ void RunWriter::read_previous() {
   }
   previous_ = folder_->read_checkpoint();
   try {
-    was_finished_ = folder_->read_record().status == RunStatus::Finished;
+    const RunRecord record = folder_->read_record();
+    was_finished_ = record.status == RunStatus::Finished;
+    previous_->record.warnings = record.warnings;
   } catch (const InputError& error) {
     monitor_->warning(fmt::format("{}; going by the checkpoint alone", error.what()));
   }
 }
 
-std::optional<uint64_t> RunWriter::drawn_seed() const {
-  return previous_ && !previous_->config.deterministic ? previous_->config.seed : std::nullopt;
-}
-
 void RunWriter::adopt_previous() {
-  const Config& before = previous_->config;
-  const Config& now = job_->config();
+  const RunConfig before = validated(previous_->config);  // Its plugins' tables are known by now.
+  const RunConfig& now = job_->config();
   record_ = previous_->record;
   Provenance current = job_->provenance();
   // What the run started from may since have changed or gone, unless the run has nothing else to go on from.
@@ -127,15 +133,19 @@ void RunWriter::adopt_previous() {
   };
   keep_digest(&Provenance::starting_weights_digest, &ModelConfig::init_from);
   keep_digest(&Provenance::encoder_weights_digest, &ModelConfig::encoder_weights);
-  std::vector<ConfigDifference> refused = differences(before, now);
-  std::erase_if(refused, [&](const ConfigDifference& difference) {
-    return difference.key == "train.steps" ? now.train.steps > before.train.steps : may_change_on_resume(difference);
-  });
+  std::vector<ConfigDifference> refused = refused_changes(before, now);
   for (ConfigDifference& input : input_differences(record_.provenance, current)) refused.push_back(std::move(input));
   if (!refused.empty()) {
     fail<InputError>("cannot resume {}, because these differ from its run:\n{}", path().string(), describe(refused));
   }
   if (was_finished_ && is_done()) return;
+  if (current.plugin_digests != record_.provenance.plugin_digests && !accepts_plugins_) {
+    fail<InputError>(
+        "cannot resume {}, because its plugins are other builds than those that it was trained with. If they compute "
+        "the same, which `tapeline verify` can show, add --accept-plugins",
+        path().string());
+  }
+  std::erase_if(record_.warnings, [](const std::string& text) { return text.starts_with(kPoorResult); });
 
   if (!previous_->state) {
     if (was_finished_)
@@ -149,7 +159,7 @@ void RunWriter::adopt_previous() {
                     record_.provenance.numerics_version, current.numerics_version));
     record_.mixed_numerics = true;
   } else if (bits_of(before) != bits_of(now)) {
-    const auto name = [](const Config& c) { return c.device + (c.portable_bits ? " with portable_bits" : ""); };
+    const auto name = [](const RunConfig& c) { return c.device + (c.portable_bits ? " with portable_bits" : ""); };
     monitor_->warning(fmt::format(
         "the run moves from {} to {}: its bits will differ from an uninterrupted run's, and `verify` cannot judge it",
         name(before), name(now)));
@@ -197,14 +207,14 @@ void RunWriter::start(int processes, const StopSignals* signals) {
   if (!lock_) claim_new_folder();
   keep_replaced_files();
   previous_.reset();
-  record_.val_cases = job.val_cases();
+  record_.val_cases = job.data().val_cases;
   saved_step_ = record_.step;
   record_.status = RunStatus::Running;
-  if (record_.step == 0) {
+  if (record_.step == 0 && !record_.last) {
     for (const fs::path& outdated : {folder_->model, folder_->best, folder_->report}) fs::remove(outdated);
     write_record();
     if (has_starting_weights(job.config().model)) {
-      save_safetensors(folder_->start, {learner_->model().state_dict()});
+      save_model(folder_->start, job.description(), learner_->model().state_dict());
     } else {
       fs::remove(folder_->start);
     }
@@ -224,7 +234,7 @@ void RunWriter::start(int processes, const StopSignals* signals) {
 
 void RunWriter::keep_replaced_files() {
   std::vector<fs::path> files;
-  if (record_.step == 0) files = {folder_->model, folder_->best, folder_->report};
+  if (record_.step == 0 && !record_.last) files = {folder_->model, folder_->best, folder_->report};
   if (record_.step == 0 && previous_ && previous_->record.step > 0) files.push_back(folder_->metrics);
   if (previous_ && fs::exists(folder_->config)) {
     const std::string text = read_file(folder_->config);
@@ -246,7 +256,12 @@ void RunWriter::open_log() {
                                 record_.step - steps, record_.step));
 }
 
-bool RunWriter::is_validation_step() const { return validates_after(job_->config().train, record_.step); }
+// Weights that were trained before may be better than all that come of them.
+bool RunWriter::is_validation_step() const {
+  const ModelConfig& model = job_->config().model;
+  if (record_.step == 0) return !model.init_from.empty() && model.init_parts.empty();
+  return validates_after(job_->config().train, record_.step);
+}
 
 // A validation's outcome is committed at once, so that best.safetensors is never ahead of the checkpoint.
 bool RunWriter::saves_after(const TrainConfig& train, int64_t step) {
@@ -254,7 +269,7 @@ bool RunWriter::saves_after(const TrainConfig& train, int64_t step) {
 }
 
 bool RunWriter::owes_validation() const {
-  return is_validation_step() && !job_->dataset().files(Split::Val).empty() &&
+  return is_validation_step() && !job_->data().val_cases.empty() &&
          (!record_.last || record_.last->step != record_.step);
 }
 
@@ -280,42 +295,57 @@ void RunWriter::add_step(const StepRecord& step) {
 void RunWriter::validate() {
   require_finite_weights();
   Validation validation;
-  if (!job_->dataset().files(Split::Val).empty()) {
+  if (!job_->data().val_cases.empty()) {
+    // Only the last report needs the slow scores.
+    const TrainConfig& train = job_->config().train;
+    const bool may_be_last =
+        record_.step == train.steps || (train.patience && record_.validations_since_best + 1 >= *train.patience);
     try {
       InterruptingMonitor monitor(*monitor_, signals_);
-      // Only the last report needs the slow scores.
-      const TrainConfig& train = job_->config().train;
-      const bool may_be_last =
-          record_.step == train.steps || (train.patience && record_.validations_since_best + 1 >= *train.patience);
-      validation = run_validation(*job_, *learner_, monitor, may_be_last);
+      validation = learner_->validate(record_.step, monitor, may_be_last);
     } catch (const InterruptingMonitor::Interruption&) {
       return;
     }
     add_validation(validation);
+    if (is_done()) warn_of_poor_result(validation);
   }
-  const std::string title = fs::weakly_canonical(fs::absolute(folder_->report)).parent_path().filename().string();
-  replace_file(folder_->report,
-               report_.html(title, job_->config(), record_, validation.evaluation, validation.gallery));
+  gather_warnings();
+  replace_file(folder_->report, report_.html(title_of(path()), job_->config(), record_, validation.show));
 }
 
-// Of equal scores the later is the best, since its weights have learnt more; but only a higher one renews patience.
 void RunWriter::add_validation(const Validation& validation) {
-  const bool says_nothing = lacks_foreground(validation.evaluation);
-  if (says_nothing && !record_.last) {
-    monitor_->warning("the validation masks hold no foreground, so the latest weights count as the best");
-  }
-  ValidationRecord& last = record_.last.emplace(ValidationRecord{validation.evaluation, record_.step});
-  // A checkpoint keeps no more than these, and a resumed run must report the same.
-  for (ClassScore& entry : last.classes)
-    entry = {entry.name, entry.dice, entry.iou, entry.pooled_dice, entry.both_empty};
-  const bool improves = validation.finite && (says_nothing || !record_.best || last.score > record_.best->score);
-  const bool is_best = improves || (validation.finite && last.score == record_.best->score);
-  if (is_best) record_.best = last;
-  record_.validations_since_best = improves ? 0 : record_.validations_since_best + 1;
+  if (!validation.finite) monitor_->warning("the model's output is not finite for some validation cases");
+  if (!validation.meaningless.empty())
+    monitor_->warning(validation.meaningless + ", so the latest weights count as the best");
+  const bool is_best = rank_validation(record_, record_.step, validation);
   lock_->require_held();
-  log_->append(last);
-  report_.add(last);
-  monitor_->validated(record_.step, last, is_best);
+  log_->append(*record_.last);
+  report_.add(*record_.last);
+  monitor_->validated(record_.step, *record_.last, is_best);
+}
+
+void RunWriter::warn_of_poor_result(const Validation& latest) {
+  if (!record_.best || !latest.meaningless.empty()) return;
+  const ValidationRecord& best = *record_.best;
+  const auto describe = [&](double score) { return describe_score(best.metric, score); };
+  if (best.step == 0) {
+    monitor_->warning(
+        fmt::format("{}the starting weights score {} and the latest {}, so best.safetensors holds the starting "
+                    "weights. Try a lower "
+                    "optimizer.lr, or train on the old and new cases together",
+                    kPoorResult, describe(best.score), describe(latest.scores.score)));
+  }
+  if (latest.baseline && best.lead_over(latest.baseline->score) < latest.baseline->margin) {
+    monitor_->warning(
+        fmt::format("{}the best weights score {}, and {} scores {}. Try more steps, and check the targets", kPoorResult,
+                    describe(best.score), latest.baseline->name, describe(latest.baseline->score)));
+  }
+}
+
+void RunWriter::gather_warnings() {
+  for (const std::string& text : monitor_->warnings) {
+    if (std::ranges::count(record_.warnings, text) == 0) record_.warnings.push_back(text);
+  }
 }
 
 // Finite gradients can still move a weight out of range, and that state must not replace a good checkpoint.
@@ -348,7 +378,8 @@ void RunWriter::publish() {
   write_record();
 }
 
-void RunWriter::write_record() const {
+void RunWriter::write_record() {
+  gather_warnings();
   lock_->require_held();
   replace_file(folder_->record, to_text(record_, machine_));
 }
@@ -358,7 +389,7 @@ void RunWriter::close() {
   if (saved_step_ != record_.step) save();
   if (is_done() && record_.step < job_->config().train.steps) {
     monitor_->note(
-        fmt::format("Stopping early: no higher score in the last {} validations", record_.validations_since_best));
+        fmt::format("Stopping early: no better score in the last {} validations", record_.validations_since_best));
   }
   record_.status = is_done() ? RunStatus::Finished : RunStatus::Stopped;
   write_record();

@@ -1,12 +1,15 @@
+// The writing side of a run.
 #pragma once
 
-#include "train/imaging/report/report.h"
 #include "train/loop/learner.h"
 #include "train/loop/stop_signals.h"
-#include "train/loop/validation.h"
-#include "train/run/folder.h"
+#include "train/run/open_files.h"
+#include "train/run/report.h"
 
 namespace tapeline {
+
+/// Enters a validation as the last, and if it is that, as the best. Gives whether it is.
+bool rank_validation(RunRecord& record, int64_t step, const Validation& validation);
 
 /// Keeps a run's folder: what a resume may change, and when to validate and save.
 ///
@@ -15,11 +18,13 @@ namespace tapeline {
 class RunWriter {
  public:
   /// Locks and reads the run that is in the folder, or refuses it. It writes nothing.
-  RunWriter(const TrainOptions& options, Monitor& monitor);
+  RunWriter(const TrainOptions& options, ForwardingMonitor& monitor);
 
-  /// The seed that the run in the folder drew, if it is nondeterministic.
-  std::optional<uint64_t> drawn_seed() const;
-  int data_format() const { return previous_ ? previous_->record.provenance.data_format : DataSpec::kFormat; }
+  /// The config of the run in the folder, if there is one.
+  const RunConfig* earlier_config() const { return previous_ ? &previous_->config : nullptr; }
+  std::optional<StoredRun> stored_run() const {
+    return previous_ ? std::optional(read_stored_run(*folder_, previous_->record)) : std::nullopt;
+  }
   /// Refuses a job that differs from the run's, and brings the learner to the checkpoint or the starting weights. It
   /// writes nothing. Both must outlive the calls below.
   void restore(const Job& job, Learner& learner);
@@ -50,12 +55,15 @@ class RunWriter {
   bool owes_validation() const;
   void validate();
   void add_validation(const Validation& validation);
+  void warn_of_poor_result(const Validation& latest);
+  void gather_warnings();
   void require_finite_weights();
   void save();
   void publish();
-  void write_record() const;
+  void write_record();
 
-  Monitor* monitor_;
+  ForwardingMonitor* monitor_;
+  bool accepts_plugins_;
   std::optional<RunFolder> folder_;
   std::optional<FolderLock> lock_;
   std::optional<SavedRun> previous_;

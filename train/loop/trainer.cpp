@@ -1,8 +1,10 @@
+// The training loop.
 #include <tapeline/check.h>
 #include <tapeline/trainer.h>
 
 #include <utility>
 
+#include "train/config/schema.h"
 #include "train/loop/memory_plan.h"
 #include "train/loop/run_writer.h"
 #include "train/loop/stop_signals.h"
@@ -14,33 +16,62 @@ namespace {
 void require_same_job(const Job& job, const ProcessGroup& group) {
   std::string own = fmt::format("{} {}", job.provenance().data_digest, job.provenance().numerics_version);
   for (const std::string& digest : job.provenance().plugin_digests) own += digest;
-  for (const auto& [key, value] : flatten(job.config())) {
-    if (!is_path_setting(key)) own += fmt::format("\n{}={}", key, value);
+  for (const config::Setting& setting : config::BoundConfig(job.config()).settings) {
+    if (!setting.applies || setting.on_resume == config::OnResume::MayMove) continue;
+    own += fmt::format("\n{}={}", setting.key, to_text(setting.field.write().value_or(config::YamlNode())));
   }
   if (group.share(own) != own) fail<InputError>("its config, data, plugins or numerics version differ from rank 0's");
 }
 
+/// A resumed run goes on with the seed that it drew, and with what it made of each `auto` that the config leaves to the
+/// task, though a later release might choose otherwise. Gives those choices as YAML.
+std::string earlier_choices(RunConfig& config, const RunConfig* earlier) {
+  if (earlier == nullptr) return "";
+  if (!config.seed && !config.deterministic && !earlier->deterministic) config.seed = earlier->seed;
+  config::YamlNode choices{.kind = config::YamlNode::Map};
+  for (const auto& [key, value] : flatten(config)) {
+    const config::YamlNode* chosen = earlier->task_settings.at(key);
+    if (value == "auto" && chosen != nullptr && !config.origins.contains(key)) merge(choices, chosen->wrapped(key));
+  }
+  return to_text(choices);
+}
+
+/// Rank 0's.
+std::optional<StoredRun> shared(std::optional<StoredRun> stored, const ProcessGroup& group) {
+  if (group.largest(stored ? 1 : 0) == 0) return std::nullopt;
+  const StoredRun own = stored.value_or(StoredRun());
+  StoredRun result{static_cast<int>(group.largest(own.format))};
+  auto entry = own.metadata.begin();
+  for (int64_t left = group.largest(std::ssize(own.metadata)); left > 0; --left) {
+    const auto [key, value] = stored ? *entry++ : std::pair<const std::string, std::string>();
+    const std::string shared_key = group.share(key);
+    result.metadata[shared_key] = group.share(value);
+  }
+  return result;
+}
+
 std::string describe(const Job& job, const Learner& learner, const ProcessGroup& group) {
-  const Config& config = job.config();
-  return fmt::format(
-      "Training {} parameters on {} images ({} for validation): {} steps of {} patches of {}, {} on {}{}",
-      learner.trained_count(), job.dataset().files(Split::Train).size(), job.dataset().files(Split::Val).size(),
-      config.train.steps, config.train.batch_size, to_string(config.data.patch),
-      to_string(job.autocast().dtype.value_or(DType::Float32)), to_string(job.device()),
-      group.size() > 1 ? fmt::format(" in {} processes", group.size()) : "");
+  const RunConfig& config = job.config();
+  const std::string& data = job.data().description;
+  return fmt::format("Training {} parameters{}: {} steps of {} {}, {} on {}{}", learner.trained_count(),
+                     data.empty() ? "" : " on " + data, config.train.steps, config.train.batch_size,
+                     job.task().describe_samples(), to_string(job.autocast().dtype.value_or(DType::Float32)),
+                     to_string(job.device()), group.size() > 1 ? fmt::format(" in {} processes", group.size()) : "");
 }
 
 /// `writer` is null on all ranks but 0. All take each decision together, so that they stop at the same step.
 /// Gives the signal that stopped them, or 0.
 int run_steps(const Job& job, Learner& learner, const ProcessGroup& group, RunWriter* writer,
-              const TrainOptions& options, const std::optional<StopSignals>& signals) {
+              const TrainOptions& options, const std::optional<StopSignals>& signals, Monitor& monitor) {
   const auto is_done = [&] { return group.largest(writer != nullptr && writer->is_done() ? 1 : 0) != 0; };
   int64_t step = group.largest(writer != nullptr ? writer->record().step : 0);
   const int64_t last = std::min(job.config().train.steps, options.stop_after.value_or(INT64_MAX));
   group.share(learner.state());
   learner.prefetch(step, last);
 
-  const auto signal = [&] { return static_cast<int>(group.largest(signals ? signals->received() : 0)); };
+  const auto signal = [&] {
+    return static_cast<int>(group.largest(std::max(signals ? signals->received() : 0, monitor.stop_signal())));
+  };
   const auto finish = [&](const std::optional<StartedStep>& started) {
     if (!started) return;
     const StepRecord record = started->read();
@@ -71,10 +102,11 @@ int run_steps(const Job& job, Learner& learner, const ProcessGroup& group, RunWr
 
 }  // namespace
 
-TrainResult train(const Config& config, const TrainOptions& options, Monitor& monitor) {
+TrainResult train(const RunConfig& config, const TrainOptions& options, Monitor& outer_monitor) {
   if (options.stop_after.value_or(1) < 1)
     fail<InputError>("--stop-after must be at least 1, not {}", *options.stop_after);
-  Config seeded = validated(config);
+  ForwardingMonitor monitor(outer_monitor);
+  RunConfig seeded = validated_with_plugins(config);
   ProcessGroup group(micro_batch_count(seeded.train));
   TrainResult result;
   result.rank = group.rank();
@@ -91,12 +123,13 @@ TrainResult train(const Config& config, const TrainOptions& options, Monitor& mo
       monitor.warning(fmt::format("each of srun's {} tasks trains alone: to share one run, add --mpi=pmix", tasks));
     }
     writer.emplace(options, monitor);
-    if (!seeded.seed && !seeded.deterministic) seeded.seed = writer->drawn_seed();
   }
+  const std::string choices = group.share(earlier_choices(seeded, writer ? writer->earlier_config() : nullptr));
+  if (!choices.empty()) merge(seeded.task_settings, config::parse_document(choices, "the run's config", ""));
   seeded.seed = std::stoull(group.share(std::to_string(choose_seed(seeded))));
 
-  Monitor& told = writer ? monitor : Monitor::silent();
-  const Job job(seeded, told, static_cast<int>(group.largest(writer ? writer->data_format() : 0)));
+  Monitor& told = writer ? static_cast<Monitor&>(monitor) : Monitor::silent();
+  const Job job(seeded, told, shared(writer ? writer->stored_run() : std::nullopt, group));
   require_same_job(job, group);
   if (const std::string route = group.connect(job.device()); !route.empty()) told.note(route);
   plan_memory(job, group, told, bytes_at_start);
@@ -108,11 +141,11 @@ TrainResult train(const Config& config, const TrainOptions& options, Monitor& mo
   if (writer) {
     writer->start(group.size(), signals ? &*signals : nullptr);
     if (!writer->is_done()) monitor.note(describe(job, learner, group));
-    if (job.config().train.patience && job.dataset().files(Split::Val).empty()) {
+    if (job.config().train.patience && job.data().val_cases.empty()) {
       monitor.warning("train.patience has no effect without validation data");
     }
   }
-  result.signal = run_steps(job, learner, group, writer ? &*writer : nullptr, options, signals);
+  result.signal = run_steps(job, learner, group, writer ? &*writer : nullptr, options, signals, monitor);
   if (writer) {
     static_cast<RunProgress&>(result) = writer->record();
     result.folder = writer->path();

@@ -1,9 +1,11 @@
-#include "train/run/folder.h"
-
+// Reading and writing the files of runs and studies.
 #include <tapeline/check.h>
 #include <tapeline/files.h>
+#include <xxhash.h>
 
 #include <ctime>
+
+#include "train/run/record.h"
 
 namespace tapeline {
 namespace {
@@ -41,7 +43,7 @@ RunRecord RunFolder::read_record() const {
 
 SavedRun RunFolder::read(const std::vector<std::string>& overrides) const {
   RunRecord progress = read_record();
-  const Config settings = load_config(config, overrides);
+  const RunConfig settings = load_config(config, overrides);
   return {settings, std::move(progress), std::nullopt, to_yaml(settings)};
 }
 
@@ -60,7 +62,8 @@ SavedRun RunFolder::read_checkpoint() const {
   }
 }
 
-void RunFolder::write_checkpoint(const Config& settings, const RunRecord& progress, const NamedTensors& state) const {
+void RunFolder::write_checkpoint(const RunConfig& settings, const RunRecord& progress,
+                                 const NamedTensors& state) const {
   save_safetensors(checkpoint, {state, {{kRecordKey, to_text(progress)}, {kConfigKey, to_yaml(settings)}}});
 }
 
@@ -87,6 +90,40 @@ fs::path make_new_run_folder() {
     fs::path path = fs::path("runs") / (attempt == 1 ? stamp.data() : fmt::format("{}_{}", stamp.data(), attempt));
     if (fs::create_directory(path)) return path;
   }
+}
+
+std::string file_digest(const fs::path& file) {
+  const std::string bytes = read_file(file);
+  return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size()));
+}
+
+StudyFolder::StudyFolder(const fs::path& path)
+    : path(path),
+      config(path / "config.yaml"),
+      record(path / "study.json"),
+      scores(path / "scores.json"),
+      table(path / "scores.csv"),
+      report(path / "report.html") {}
+
+bool StudyFolder::holds_study() const { return fs::exists(record); }
+StudyRecord StudyFolder::read_record() const { return parse_study_record(read_file(record), record); }
+RunFolder StudyFolder::fold(int64_t index) const { return RunFolder(path / fmt::format("fold{}", index)); }
+
+std::vector<RunFolder> runs_in(const fs::path& folder) {
+  const StudyFolder study(folder);
+  if (!study.holds_study()) return {RunFolder(folder)};
+  std::vector<RunFolder> folds;
+  for (int64_t index = 0, count = study.read_record().folds; index < count; ++index) folds.push_back(study.fold(index));
+  return folds;
+}
+
+bool validation_chose(const fs::path& model_file, const SavedRun& run) {
+  const RunRecord& record = run.record;
+  if (!record.best || !record.last) return false;
+  if (record.status == RunStatus::Finished && record.step < run.config.train.steps) return true;  // By patience.
+  return model_file.filename() == RunFolder("").best &&
+         (record.best->step != record.last->step || !record.earlier_schedules.empty() ||
+          record.last->step > run.config.train.validate_every);
 }
 
 }  // namespace tapeline

@@ -107,13 +107,14 @@ MetricsLog::MetricsLog(const fs::path& path, const RunRecord& record, const std:
     : OpenFile(path) {
   MetricsReader reader(path);
   int64_t kept = 0;
-  bool has_reached_checkpoint = false;
-  while (const std::optional<LogEntry> entry = record.step > 0 ? reader.next() : std::nullopt) {
+  bool has_reached_checkpoint = record.step == 0;
+  while (const std::optional<LogEntry> entry = record.step > 0 || record.last ? reader.next() : std::nullopt) {
     const auto* line = std::get_if<StepRecord>(&*entry);
     const int64_t step = std::visit([](const auto& either) { return either.step; }, *entry);
     const int64_t latest = line != nullptr ? record.step : record.last ? record.last->step : 0;
     if (has_reached_checkpoint && (line != nullptr || step > latest)) break;
-    if (step < 1 || step > latest) continue;  // Its number may be damaged, so the lines after it still count.
+    if (step < (line != nullptr ? 1 : 0) || step > latest)
+      continue;  // Its number may be damaged, so the lines after it still count.
     has_reached_checkpoint |= line != nullptr && step == record.step && line->fingerprint == record.fingerprint;
     visit(*entry);
     kept = reader.bytes();

@@ -1,3 +1,4 @@
+// Loading plugins.
 #include <dlfcn.h>
 #include <tapeline/check.h>
 #include <tapeline/plugin.h>
@@ -5,9 +6,14 @@
 #include <mutex>
 #include <set>
 
-#include "train/run/file_digest.h"
+#include "train/run/record.h"
 
 namespace tapeline {
+
+Registry<std::function<void(const std::filesystem::path&)>>& plugin_loaders() {
+  static auto* registry = new Registry<std::function<void(const std::filesystem::path&)>>("plugin loader");
+  return *registry;
+}
 
 std::string load_plugin(const std::filesystem::path& library) {
   static std::set<std::string> loaded;
@@ -17,6 +23,12 @@ std::string load_plugin(const std::filesystem::path& library) {
   if (!std::filesystem::is_regular_file(library)) fail<InputError>("the plugin {} does not exist", name);
   std::string digest = file_digest(library);
   if (loaded.contains(digest)) return digest;
+  if (const std::string extension = library.extension().string(); plugin_loaders().has(extension)) {
+    plugin_loaders().at(extension)(library);
+    return *loaded.insert(digest).first;
+  } else if (extension == ".py") {
+    fail<InputError>("the plugin {} needs the command that comes with tapeline's Python package", name);
+  }
 
   // A bare name would be looked up on the library path. It stays loaded, since the registries point into it.
   void* handle = ::dlopen(std::filesystem::absolute(library).c_str(), RTLD_NOW | RTLD_LOCAL);

@@ -1,11 +1,8 @@
 #include "train/run/record.h"
 
 #include <tapeline/json.h>
-#include <tapeline/text.h>
 
 #include <cmath>
-
-#include "train/config/folds.h"
 
 namespace tapeline {
 namespace {
@@ -14,10 +11,7 @@ constexpr int kFormatVersion = 1;
 constexpr std::array<std::string_view, 4> kStatusNames = {"running", "stopped", "finished", "diverged"};
 
 /// JSON has null for a number that is not finite.
-Json with_nan_for_null(Json json) {
-  for (Json& value : json) value = value.is_null() ? Json(NAN) : value;
-  return json;
-}
+double number_in(const Json& json) { return json.is_null() ? NAN : json.get<double>(); }
 
 /// Checks the format, and names the file in whatever `convert` finds wrong.
 template <class Convert>
@@ -35,35 +29,55 @@ auto parse_file(std::string_view text, const std::filesystem::path& file, const 
 
 }  // namespace
 
-TAPELINE_JSON(ClassScore, name, dice, iou, pooled_dice, both_empty)
 TAPELINE_JSON(EarlierSchedule, last_step, total_steps)
 TAPELINE_JSON(Machine, system, instruction_set, device, threads, processes, portable_bits)
 TAPELINE_JSON(Provenance, data_digest, starting_weights_digest, encoder_weights_digest, plugin_digests, version,
               numerics_version, data_format)
 TAPELINE_JSON(RunRecord, validations_since_best, mixed_numerics, earlier_schedules)
-TAPELINE_JSON(StepRecord, step, loss, lr, loss_scale, skipped, fingerprint)
+
+static void to_json(Json& json, const StepRecord& record) {
+  json = {{"step", record.step},       {"loss", record.loss},
+          {"lr", record.lr},           {"loss_scale", record.loss_scale},
+          {"skipped", record.skipped}, {"fingerprint", record.fingerprint},
+          {"terms", Json::object()}};
+  for (const auto& [name, value] : record.terms) json["terms"][name] = value;
+}
+
+static void from_json(const Json& json, StepRecord& record) {
+  record = {json.at("step"),       number_in(json.at("loss")), json.at("lr"),
+            json.at("loss_scale"), json.at("skipped"),         json.at("fingerprint")};
+  const Json terms = json.value("terms", Json::object());
+  for (const auto& term : terms.items()) record.terms.emplace_back(term.key(), number_in(term.value()));
+}
 
 static void from_json(const Json& json, ValidationRecord& record) {
   const Json& scores = json.at("val");
   json.at("step").get_to(record.step);
+  record.lower_is_better = json.value("lower_is_better", false);
   record.metric = scores.is_object() && !scores.empty() ? scores.begin().key() : "";  // It is written first.
-  with_nan_for_null(scores).at(record.metric).get_to(record.score);
-  if (!scores.contains("classes")) return;
-  scores.at("iou").get_to(record.iou);
-  scores.at("classes").get_to(record.classes);
+  record.score = number_in(scores.at(record.metric));
+  Json details;
+  for (auto member = ++scores.begin(); member != scores.end(); ++member) {
+    if (member->is_number() || member->is_null()) {
+      record.others.emplace_back(member.key(), number_in(*member));
+    } else {
+      details[member.key()] = *member;
+    }
+  }
+  if (!details.is_null()) record.details = to_text(details);
 }
 
 std::string to_string(RunStatus status) { return std::string(kStatusNames[static_cast<int>(status)]); }
 
 void to_json(Json& json, const Scores& scores) {
   json = {{scores.metric, scores.score}};
-  if (scores.classes.empty()) return;
-  json["iou"] = scores.iou;
-  json["classes"] = scores.classes;
+  for (const auto& [name, value] : scores.others) json[name] = value;
+  if (!scores.details.empty()) json.update(parse_json(scores.details));
 }
 
 void to_json(Json& json, const ValidationRecord& record) {
   json = {{"step", record.step}, {"val", static_cast<const Scores&>(record)}};
+  if (record.lower_is_better) json["lower_is_better"] = true;
 }
 
 void to_json(Json& json, const RunProgress& progress) {
@@ -82,23 +96,7 @@ std::vector<ConfigDifference> input_differences(const Provenance& first, const P
   compare("digest of the data", first.data_digest, second.data_digest);
   compare("digest of model.init_from", first.starting_weights_digest, second.starting_weights_digest);
   compare("digest of model.encoder_weights", first.encoder_weights_digest, second.encoder_weights_digest);
-  compare("digests of the plugins", join(first.plugin_digests, ", "), join(second.plugin_digests, ", "));
   return found;
-}
-
-bool is_path_setting(std::string_view key) {
-  if (key.starts_with("data.val.fold")) return false;
-  return key.starts_with("data.train.") || key.starts_with("data.val.") || key == "model.init_from" ||
-         key == "model.encoder_weights" || key == "plugins";
-}
-
-std::string describe(const std::vector<ConfigDifference>& differences) {
-  std::vector<std::string> lines;
-  lines.reserve(differences.size());
-  for (const ConfigDifference& difference : differences) {
-    lines.push_back(fmt::format("  {}: {} -> {}", difference.key, difference.first, difference.second));
-  }
-  return join(lines, "\n");
 }
 
 std::string to_text(const RunRecord& record, const std::optional<Machine>& machine) {
@@ -107,7 +105,7 @@ std::string to_text(const RunRecord& record, const std::optional<Machine>& machi
   if (!record.error.empty()) json["error"] = record.error;
   json.update(Json(record));
   json.update(Json(record.provenance));
-  if (machine) json.update({{"machine", *machine}, {"val_cases", record.val_cases}});
+  if (machine) json.update({{"machine", *machine}, {"val_cases", record.val_cases}, {"warnings", record.warnings}});
   return to_text(json, 2) + "\n";
 }
 
@@ -125,20 +123,25 @@ RunRecord parse_record(std::string_view text, const std::filesystem::path& file)
     json.get_to(record.provenance);
     record.error = json.value("error", "");
     record.val_cases = json.value("val_cases", record.val_cases);
+    record.warnings = json.value("warnings", record.warnings);
     return record;
   });
 }
 
 std::string to_text(const StudyRecord& record) {
-  const Json json = {
-      {"format_version", kFormatVersion}, {"folds", record.folds}, {"best", record.best}, {"last", record.last}};
+  const Json json = {{"format_version", kFormatVersion},
+                     {"folds", record.folds},
+                     {"best", record.best},
+                     {"last", record.last},
+                     {"warnings", record.warnings}};
   return to_text(json, 2) + "\n";
 }
 
 StudyRecord parse_study_record(std::string_view text, const std::filesystem::path& file) {
   return parse_file(text, file, [](const Json& json) {
     StudyRecord record{json.at("folds"), json.at("best").get<std::optional<ValidationRecord>>(),
-                       json.at("last").get<std::optional<ValidationRecord>>()};
+                       json.at("last").get<std::optional<ValidationRecord>>(),
+                       json.value("warnings", std::vector<std::string>())};
     if (record.folds < 2 || record.folds > kMaxFolds) fail<InputError>("its number of folds is damaged");
     return record;
   });
@@ -152,7 +155,7 @@ std::optional<LogEntry> parse_line(std::string_view line) {
   try {
     const Json json = parse_json(line);
     if (json.contains("val")) return json.get<ValidationRecord>();
-    return with_nan_for_null(json).get<StepRecord>();
+    return json.get<StepRecord>();
   } catch (const Json::exception&) {
     return std::nullopt;
   } catch (const InputError&) {

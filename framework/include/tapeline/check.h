@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <tapeline/error.h>
+
 #include <utility>
 
 #pragma GCC visibility push(default)
@@ -27,6 +28,16 @@ class ScopedValue {
   T& variable_;
   T before_;
 };
+
+/// Puts a file's name before the InputErrors of `work`.
+template <class Work>
+void naming(const std::string& file, const Work& work) {
+  try {
+    work();
+  } catch (const InputError& error) {
+    fail<InputError>("{}: {}", file, error.what());
+  }
+}
 
 }  // namespace tapeline
 

@@ -1,3 +1,5 @@
+// A component declares each of its options in one row of a table. Its factory, the config, the config's reference and
+// the model file all follow that table.
 #pragma once
 
 #include <tapeline/options.h>
@@ -8,8 +10,6 @@
 
 #pragma GCC visibility push(default)
 
-/// A built-in component declares each of its options in one row of a table. Its factory, the config, the config's
-/// reference and the model file all follow that table.
 namespace tapeline::option {
 
 struct Range {
@@ -28,13 +28,13 @@ inline constexpr double kMaxCount = 1e12;
 /// The values that an option takes.
 struct Type {
   /// `Shapes` has one size, or one for each axis, for each level of a model. Its value is text: "[[1, 2, 2], 2]".
-  enum Kind { Flag, Whole, Number, Choice, Registered, Shapes };
+  enum Kind { Flag, Whole, Number, Choice, Registered, Shapes, Text, Path };
 
   Kind kind;
   Range range;
   /// The choices, or the built-in entries of a registry.
   std::vector<std::string> names;
-  /// The lengths of a list of numbers. Both are 0 for a single value.
+  /// The lengths of a list. Both are 0 for a single value.
   size_t shortest = 0;
   size_t longest = 0;
 
@@ -46,9 +46,13 @@ struct Type {
 inline Type flag() { return {Type::Flag, kAnyNumber}; }
 inline Type whole(double low, double high = kMaxCount) { return {Type::Whole, {low, high}}; }
 inline Type number(Range range = {}) { return {Type::Number, range}; }
+inline Type text() { return {Type::Text}; }
+/// A config gives it relative to its own file, and the variable gets it absolute.
+inline Type path() { return {Type::Path}; }
 inline Type one_of(std::vector<std::string> names) { return {Type::Choice, {}, std::move(names)}; }
 inline Type registered(std::vector<std::string> built_in) { return {Type::Registered, {}, std::move(built_in)}; }
-inline Type list_of(const Type& entry, size_t shortest, size_t longest) {
+/// Of numbers, texts or paths.
+inline Type list_of(const Type& entry, size_t shortest = 0, size_t longest = 1 << 15) {
   return {entry.kind, entry.range, {}, shortest, longest};
 }
 
@@ -58,7 +62,7 @@ inline Type shapes(double high) { return {Type::Shapes, {1, high}}; }
 std::string shapes_text(const std::vector<Shape>& list);
 std::optional<std::vector<Shape>> parse_shapes(std::string_view text);
 
-/// Refers to the variable that holds an option: a number, text, a list of numbers, or an optional one of those.
+/// Refers to the variable that holds an option: a number, text or a path, a list of those, or an optional one.
 class Variable {
  public:
   using Value = Options::Value;
@@ -81,8 +85,12 @@ class Variable {
       return held ? value_of(*held) : std::nullopt;
     } else if constexpr (requires { held.second; }) {
       return std::vector{held.first, held.second};
+    } else if constexpr (requires { held.native(); }) {
+      return held.empty() ? std::nullopt : std::optional<Value>(held.native());
     } else if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
       return Value(held);
+    } else if constexpr (!std::is_arithmetic_v<typename T::value_type>) {
+      return std::vector<std::string>(held.begin(), held.end());
     } else {
       return std::vector<double>(held.begin(), held.end());
     }
@@ -97,8 +105,11 @@ class Variable {
       held = {list->at(0), list->at(1)};
     } else if constexpr (std::is_arithmetic_v<T>) {
       held = static_cast<T>(std::get<double>(value));
-    } else if constexpr (std::is_same_v<T, std::string>) {
+    } else if constexpr (std::is_convertible_v<std::string, T>) {
       held = std::get<std::string>(value);
+    } else if constexpr (!std::is_arithmetic_v<typename T::value_type>) {
+      const auto* texts = std::get_if<std::vector<std::string>>(&value);
+      held = texts != nullptr ? T(texts->begin(), texts->end()) : T();  // An empty list may be one of numbers.
     } else {
       held = std::vector<typename T::value_type>(list->begin(), list->end());
     }
@@ -110,7 +121,6 @@ struct Row {
   std::string name;
   Variable variable;
   Type type;
-  /// Empty for an option that the config has for every type of the component, and so describes itself.
   const char* meaning = "";
 };
 using Table = std::vector<Row>;
@@ -119,10 +129,36 @@ using Table = std::vector<Row>;
 void check(const Table& table, std::string_view owner);
 void assign(const Table& table, const Options& given, std::string_view owner);
 
-/// Components of one registry that share a table, whose variables hold the defaults.
-struct BuiltIn {
-  std::vector<std::string> names;
-  Table table;
+/// The tables of a registry's entries, whose variables hold the defaults.
+class Tables {
+ public:
+  /// Null for an entry that has declared none, and so checks its options itself.
+  const Table* table(std::string_view name) const;
+  /// Of all entries.
+  const std::vector<std::string>& names() const { return names_; }
+
+ protected:
+  std::vector<std::string> names_;
+  std::map<std::string, Table, std::less<>> tables_;
+};
+
+/// A factory that takes `Options` last, from one that takes them as a struct with a `table()`.
+template <class Settings, class Make>
+struct TypedFactory {
+  auto operator()(const Options& given) const { return make(read(given)); }
+  template <class First>
+  auto operator()(First first, const Options& given) const {
+    return make(std::move(first), read(given));
+  }
+
+  Settings read(const Options& given) const {
+    Settings settings;
+    assign(settings.table(), given, name);
+    return settings;
+  }
+
+  std::string name;
+  Make make;
 };
 
 }  // namespace tapeline::option

@@ -15,13 +15,14 @@ namespace tapeline {
 /// A getter throws InputError for a value of the wrong kind, and for a missing one that has no fallback.
 class Options {
  public:
-  /// A number (flags are 0 and 1), a list of numbers, or text.
-  struct Value : std::variant<double, std::vector<double>, std::string> {
+  /// A number (flags are 0 and 1) or text, or a list of either.
+  struct Value : std::variant<double, std::vector<double>, std::string, std::vector<std::string>> {
     template <class Number>
     requires std::is_arithmetic_v<Number> Value(Number number) : variant(static_cast<double>(number)) {}
     Value(std::vector<double> numbers) : variant(std::move(numbers)) {}
     Value(const Shape& integers) : variant(std::vector<double>(integers.begin(), integers.end())) {}
     Value(std::string text) : variant(std::move(text)) {}
+    Value(std::vector<std::string> texts) : variant(std::move(texts)) {}
     Value(const char* text) : variant(std::string(text)) {}
   };
   using Values = std::map<std::string, Value, std::less<>>;

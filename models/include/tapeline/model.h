@@ -10,9 +10,17 @@
 
 namespace tapeline {
 
-/// What the trainer trains: it maps [N, in_channels, ...] to [N, out_channels, ...] of the same size.
+/// What the trainer trains. For the imaging tasks it maps [N, in_channels, ...] to [N, out_channels, ...] of one size.
 class Model : public Module {
  public:
+  /// For a model of several inputs, such as an image and a timestep. By default it refuses any conditions.
+  virtual Tensor forward_with(const Tensor& x, const std::vector<Tensor>& conditions);
+
+  /// Takes the tensors of `model.encoder_weights`, once, before a new run's first step. By default they are those of
+  /// the child "encoder", under that name or at the top. Gives the number of input channels that they were made for,
+  /// if it has adapted them to another, and else 0.
+  virtual int64_t load_encoder(const NamedTensors& state);
+
   /// A multiple of the stride of every axis.
   virtual int64_t total_stride() const { return 1; }
 
@@ -31,7 +39,17 @@ class Model : public Module {
   bool replayable = false;
 };
 
-/// The options always hold `dims`, `in_channels` and `out_channels`.
+/// The options that the trainer gives every model. A model's own settings can start from them.
+struct ModelShape {
+  int dims = 2;
+  int64_t in_channels = 1;
+  int64_t out_channels = 2;
+
+  /// Their rows, and `more`.
+  option::Table table(const option::Table& more = {});
+};
+
+/// The options hold `dims`, and the channel counts that the task or the config sets.
 using ModelFactory = std::function<std::unique_ptr<Model>(const Options&)>;
 
 /// The models that a config can name. "unet" takes UNetOptions' members, with enums as the config spells them, and the

@@ -28,6 +28,10 @@ struct UNetOptions {
   /// Likewise for each level. The sizes are odd. Empty for 3 throughout.
   std::vector<Shape> kernels;
   bool add_input = false;
+
+  option::Table table();
+  /// From those of the registered "unet". Throws InputError.
+  static UNetOptions from(const Options& given);
 };
 
 class UNet : public Model {
@@ -54,6 +58,10 @@ struct ResNetUNetOptions {
   int64_t out_channels = 2;
   /// resnet18, resnet34 or resnet50.
   std::string encoder = "resnet18";
+  /// Only 2.
+  int dims = 2;
+
+  option::Table table();
 };
 
 /// A 2-D UNet whose encoder is a ResNet, with the names and values of segmentation_models.pytorch's `Unet`.
@@ -66,8 +74,8 @@ class ResNetUNet : public Model {
   int64_t total_stride() const override { return 32; }
 
   /// Takes a ResNet's state dict from timm or torchvision, without its classifier, or the encoder of a whole model's.
-  /// The first convolution is adapted to `in_channels`. Gives the number of channels that the weights were made for.
-  int64_t load_encoder(const NamedTensors& state);
+  /// The first convolution is adapted to `in_channels`.
+  int64_t load_encoder(const NamedTensors& state) override;
 
  private:
   ResNetUNetOptions options_;

@@ -31,7 +31,7 @@ Tensor l1_loss(const Tensor& prediction, const Tensor& target, const Tensor& sco
 
 /// What the trainer gives a loss.
 struct LossInput {
-  /// [N, C, ...]
+  /// float32 [N, C, ...]. Autocast is off, unless the loss sets `under_autocast`.
   Tensor prediction;
   /// Segmentation: int16 labels [N, ...], with kIgnoreIndex. Regression: float32 [N, C, ...].
   Tensor target;
@@ -45,6 +45,9 @@ struct Loss : std::function<Tensor(const LossInput&)> {
   /// Set it to promise that the loss is replayable, in the words of <tapeline/capture.h>. The trainer may then stop
   /// calling it.
   bool replayable = false;
+  /// Set it to run under the run's autocast, with the prediction as the model gave it. The built-in losses do, since
+  /// each is an op whose cast policy, float32 by default, a config may change.
+  bool under_autocast = false;
 };
 using LossFactory = std::function<Loss(const Options&)>;
 

@@ -27,9 +27,7 @@ struct Schedule {
   int64_t total_steps = 1;
   int64_t warmup_steps = 0;
   double min_lr = 0;
-  /// Only for poly.
-  double power = 0.9;
-  /// Those of a type that is not built in.
+  /// The type's own, such as poly's `power`.
   Options options;
 
   /// The learning rate of a step, counted from 1.

@@ -99,7 +99,7 @@ void add_values(const DataSpec& spec, SampleType type, std::vector<std::string>&
 }
 
 std::string decoding(const DataSpec& spec, const Json& data) {
-  if (spec.task == Task::Instances) {
+  if (spec.task == ImageTaskKind::Instances) {
     return fmt::format(
         "Decode the objects. Foreground is where `background` is below 1/2, and cores are where `core` is above 2/3. "
         "Each connected core of at least {:g} pixels is an object, with the foreground nearest to it, and so is "
@@ -132,7 +132,7 @@ Metadata describe(const Request& request, SampleType type) {
   Json classes = Json::array();
   for (size_t i = 0; i < request.class_names.size(); ++i) {
     classes.push_back({{"name", request.class_names[i]}});
-    if (spec.task != Task::Instances) classes.back()["value"] = data["masks"]["classes"][i]["value"];
+    if (spec.task != ImageTaskKind::Instances) classes.back()["value"] = data["masks"]["classes"][i]["value"];
   }
   const Spacing& spacing = spec.steps.spacing;
   const Json all = {{"task", data["task"]},
@@ -148,7 +148,7 @@ Metadata describe(const Request& request, SampleType type) {
                       {"median", or_null(spacing.median)},
                       {"smallest", or_null(spacing.smallest)},
                       {"largest", or_null(spacing.largest)}}},
-                    {"smallest_object", spec.task == Task::Instances ? Json(spec.smallest_object) : Json()},
+                    {"smallest_object", spec.task == ImageTaskKind::Instances ? Json(spec.smallest_object) : Json()},
                     {"folds", request.members.size()},
                     {"left_to_caller", lines}};
   Metadata metadata{{}, lines};

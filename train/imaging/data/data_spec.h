@@ -79,16 +79,6 @@ std::vector<int64_t> spread_over(int64_t pixels, int64_t most, const IsWanted& i
   return chosen;
 }
 
-/// Puts a file's name before the InputErrors of `work`.
-template <class Work>
-void naming(const std::filesystem::path& file, const Work& work) {
-  try {
-    work();
-  } catch (const InputError& error) {
-    fail<InputError>("{}: {}", file.string(), error.what());
-  }
-}
-
 /// The targets of a regression.
 struct TargetSpec {
   int64_t channels = 0;
@@ -113,7 +103,7 @@ struct DataSpec {
   /// no-data values, or what TIFF writers say of their own files.
   static constexpr int kFormat = 2;
 
-  Task task = Task::Segmentation;
+  ImageTaskKind task = ImageTaskKind::Segmentation;
   int dims = 2;
   int64_t in_channels = 1;
   Steps steps;

@@ -2,7 +2,7 @@
 
 #include <charconv>
 
-#include "train/config/task_rules.h"
+#include "train/imaging/config/task_rules.h"
 #include "train/imaging/data/data_spec.h"
 
 namespace tapeline {
@@ -80,7 +80,7 @@ DataSpec parse(const Json& json) {
     fail<InputError>("the model describes its data in format {}, and this tapeline reads up to {}", version,
                      DataSpec::kFormat);
   }
-  DataSpec spec{.task = from_name<Task>(json.at("task"), task_names()),
+  DataSpec spec{.task = from_name<ImageTaskKind>(json.at("task"), task_names()),
                 .dims = json.at("dims"),
                 .in_channels = json.at("in_channels"),
                 .format = version};

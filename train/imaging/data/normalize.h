@@ -1,7 +1,7 @@
 #pragma once
 
-#include <tapeline/config.h>
 #include <tapeline/image.h>
+#include <tapeline/imaging_config.h>
 
 #include <span>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tapeline/config.h>
+#include <tapeline/imaging_config.h>
 
 namespace tapeline {
 

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "train/config/task_rules.h"
+#include "train/imaging/config/task_rules.h"
 #include "train/imaging/data/data_spec.h"
 #include "train/imaging/data/source.h"
 #include "train/imaging/images/formats.h"

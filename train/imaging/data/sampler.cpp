@@ -1,26 +1,12 @@
 #include "train/imaging/data/sampler.h"
 
 #include <tapeline/check.h>
+#include <tapeline/task.h>
 
 #include "train/imaging/data/augment.h"
 
 namespace tapeline {
 namespace {
-
-/// One entry of a random permutation, without making the rest: Hoang, Morris and Rogaway's swap-or-not shuffle.
-int64_t shuffled(int64_t index, int64_t count, RandomStream random) {
-  constexpr int kRounds = 48;
-  for (int round = 0; round < kRounds; ++round) {
-    const int64_t other = (random.below(count) + count - index) % count;
-    if (RandomStream(random.bits64(), "swap", std::max(index, other)).bits32() % 2 == 1) index = other;
-  }
-  return index;
-}
-
-template <class T>
-std::span<T> part(std::vector<T>& values, int64_t slot, int64_t size) {
-  return values.empty() ? std::span<T>() : std::span(values).subspan(slot * size, size);
-}
 
 bool has_scored_pixel(const Patch& patch) {
   if (!patch.labels.empty())
@@ -56,7 +42,7 @@ Registry<AugmentationFactory>& augmentations() {
 }
 
 Sampler::Sampler(const Dataset& dataset, const DataConfig& config, const Shape& patch, uint64_t seed)
-    : dataset_(&dataset), config_(config), patch_(patch), seed_(seed) {
+    : dataset_(&dataset), config_(config), seed_(seed) {
   TAPELINE_CHECK(patch.size() == dataset.spec().dims && std::ranges::min(patch) > 0, "Sampler: {} is not a {}-D patch",
                  to_string(patch), dataset.spec().dims);
   const std::vector<DataFile>& files = dataset.files(Split::Train);
@@ -76,35 +62,15 @@ bool Sampler::wants_foreground(int64_t position) const {
 int64_t Sampler::file_at(int64_t position) const {
   const std::vector<DataFile>& files = dataset_->files(Split::Train);
   const int64_t count = std::ssize(files);
-  int64_t index = position % count;
-  if (config_.shuffle) index = shuffled(index, count, RandomStream(seed_, "shuffle", position / count));
+  const int64_t index = config_.shuffle ? shuffled_case(seed_, position, count) : position % count;
   RandomStream stand_in(seed_, "stand-in", position);
   if (!files[index].has_foreground && wants_foreground(position)) return pick(files_with_foreground_, stand_in);
   return files[index].has_scored ? index : pick(files_with_scored_, stand_in);
 }
 
-void Sampler::fill(Batch& batch, int64_t first, int64_t count) const {
-  TAPELINE_CHECK(first >= 0 && count > 0, "Sampler: cannot make {} samples from position {}", count, first);
+void Sampler::draw(int64_t position, const Patch& patch) const {
   const DataSpec& spec = dataset_->spec();
-  const int64_t pixels = count * patch_.product();
-  const bool masks = spec.learns_labels();
-  batch.first = first;
-  batch.images.resize(pixels * spec.in_channels);
-  batch.labels.resize(masks ? pixels : 0);
-  batch.targets.resize(masks ? 0 : pixels * spec.target.channels);
-  batch.scored.resize(masks ? 0 : pixels);
-  for (int64_t slot = 0; slot < count; ++slot) draw(batch, slot);
-}
-
-void Sampler::draw(Batch& batch, int64_t slot) const {
-  const DataSpec& spec = dataset_->spec();
-  const int64_t position = batch.first + slot, pixels = patch_.product();
   const std::shared_ptr<const Example> example = dataset_->example(Split::Train, file_at(position));
-  std::vector<uint8_t> inside(batch.scored.empty() ? pixels : 0);
-  const Patch patch{patch_, part(batch.images, slot, pixels * spec.in_channels), part(batch.labels, slot, pixels),
-                    part(batch.targets, slot, pixels * spec.target.channels),
-                    inside.empty() ? part(batch.scored, slot, pixels) : inside};
-
   RandomStream geometry(seed_, "geometry", position), intensity(seed_, "intensity", position);
   std::optional<int64_t> anchor;
   if (wants_foreground(position) && !example->foreground.empty())

@@ -1,14 +1,14 @@
 #include "train/imaging/data/split.h"
 
 #include <tapeline/check.h>
+#include <tapeline/task.h>
 #include <tapeline/text.h>
-#include <xxhash.h>
 
 #include <cmath>
 #include <regex>
 #include <set>
 
-#include "train/config/task_rules.h"
+#include "train/imaging/config/task_rules.h"
 
 namespace tapeline {
 namespace {
@@ -46,51 +46,24 @@ Groups find_groups(std::vector<Surveyed>& cases, const Config& config, Findings&
   return {};
 }
 
-/// So a split is the same for every seed, and nearly the same after files are added.
-std::vector<const std::vector<Surveyed*>*> in_order_of_hashes(const Groups& groups) {
-  std::multimap<uint64_t, const std::vector<Surveyed*>*> by_hash;
-  for (const auto& [name, members] : groups) by_hash.emplace(XXH64(name.data(), name.size(), 0), &members);
-  std::vector<const std::vector<Surveyed*>*> order;
-  order.reserve(by_hash.size());
-  for (const auto& entry : by_hash) order.push_back(entry.second);
-  return order;
-}
-
-/// Groups are taken while that brings the number of cases nearer to the share; at least one, and never all.
-void hold_out(const Groups& groups, int64_t cases, double share, Findings& findings) {
-  if (share == 0 || groups.empty()) return;
-  if (groups.size() == 1) {
-    findings.warnings.push_back(cases == 1
-                                    ? "there is only one image, so none is held out for validation"
-                                    : "data.group_by puts all cases in one group, so none is held out for validation");
-    return;
-  }
-  auto order = in_order_of_hashes(groups);
-  order.pop_back();
-  const auto wanted = static_cast<int64_t>(std::floor(share * static_cast<double>(cases) + 0.5));
-  int64_t held = 0;
-  for (const auto* members : order) {
-    if (held > 0 && 2 * held + std::ssize(*members) >= 2 * wanted) break;
-    for (Surveyed* member : *members) member->training = false;
-    held += std::ssize(*members);
-  }
-}
-
-/// The largest groups come first, and each joins the fold that has the fewest cases so far.
-void hold_out_fold(const Groups& groups, const Config& config, const Fold& wanted, Findings& findings) {
-  if (!groups.empty() && std::ssize(groups) < wanted.folds) {
-    findings.problems.push_back(fmt::format("{} folds need as many {}, but there are only {}", wanted.folds,
+void hold_out(const Groups& groups, const Config& config, const HoldOut& rule, Findings& findings) {
+  std::vector<std::pair<std::string, int64_t>> sizes;
+  for (const auto& [name, members] : groups) sizes.emplace_back(name, members.size());
+  if (rule.fold && std::ssize(groups) < rule.fold->folds) {
+    if (groups.empty()) return;
+    findings.problems.push_back(fmt::format("{} folds need as many {}, but there are only {}", rule.fold->folds,
                                             config.data.group_by.empty() ? "cases" : "groups of data.group_by",
                                             groups.size()));
     return;
   }
-  auto order = in_order_of_hashes(groups);
-  std::ranges::stable_sort(order, std::greater(), [](const auto* members) { return members->size(); });
-  std::vector<size_t> sizes(wanted.folds);
-  for (const auto* members : order) {
-    const auto smallest = std::ranges::min_element(sizes);
-    *smallest += members->size();
-    for (Surveyed* member : *members) member->training = smallest - sizes.begin() != wanted.fold;
+  if (groups.size() == 1 && rule.share > 0) {
+    findings.warnings.push_back(sizes[0].second == 1
+                                    ? "there is only one image, so none is held out for validation"
+                                    : "data.group_by puts all cases in one group, so none is held out for validation");
+  }
+  const std::vector<bool> is_held = held_out_groups(sizes, rule);
+  for (size_t index = 0; index < sizes.size(); ++index) {
+    for (Surveyed* member : groups.at(sizes[index].first)) member->training = !is_held[index];
   }
 }
 
@@ -183,12 +156,12 @@ std::vector<Surveyed> split_cases(const Config& config, std::vector<std::string>
   for (CaseFiles& files : find_cases(data.train, findings, masks, &channel_files))
     cases.push_back({std::move(files), true});
   if (data.val_fold) {
-    hold_out_fold(find_groups(cases, config, findings), config, *data.val_fold, findings);
+    hold_out(find_groups(cases, config, findings), config, {.fold = data.val_fold}, findings);
   } else if (const auto* folders = std::get_if<Folders>(&data.val)) {
     for (CaseFiles& files : find_cases(*folders, findings, masks)) cases.push_back({std::move(files), false});
     if (!data.group_by.empty()) warn_of_divided_groups(find_groups(cases, config, findings), findings);
   } else {
-    hold_out(find_groups(cases, config, findings), std::ssize(cases), std::get<double>(data.val), findings);
+    hold_out(find_groups(cases, config, findings), config, {std::get<double>(data.val)}, findings);
   }
   return cases;
 }

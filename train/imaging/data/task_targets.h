@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/config/task_rules.h"
+#include "train/imaging/config/task_rules.h"
 #include "train/imaging/data/survey.h"
 
 namespace tapeline {

@@ -140,7 +140,7 @@ void choose_task(Draft& draft, bool has_classes) {
     draft.choose("data.task", "instances", "a case has a file for each object; segmentation would merge them");
   } else if (data.mask_channel) {
     draft.choose("data.task", "segmentation", "a channel of the masks holds the labels");
-  } else if (data.task == Task::Segmentation) {
+  } else if (data.task == ImageTaskKind::Segmentation) {
     Glance glance;
     const size_t count = std::min(cases.size(), kCasesRead);
     for (size_t i = 0; i < count; ++i) {

@@ -18,7 +18,7 @@ constexpr double kLeastThickness = 10;
 
 void choose_slices(const Facts& facts, Draft& draft) {
   const Config config = draft.config();
-  if (config.model.dims != 3 || config.data.task == Task::Instances || !config.model.init_from.empty()) return;
+  if (config.model.dims != 3 || config.data.task == ImageTaskKind::Instances || !config.model.init_from.empty()) return;
   for (const char* key :
        {"model.dims", "model.strides", "model.kernels", "data.slices", "data.patch", "data.spacing"}) {
     if (draft.given(key) != nullptr) return;
@@ -102,7 +102,8 @@ void choose_normalization(const Facts& facts, Draft& draft) {
   };
   const Config config = draft.config();
   // `ct` clips to the foreground's range, which a regression must not, and a flat foreground cannot.
-  const std::string for_ct = facts.foreground_varies && config.data.task != Task::Regression ? "ct" : "dataset";
+  const std::string for_ct =
+      facts.foreground_varies && config.data.task != ImageTaskKind::Regression ? "ct" : "dataset";
   std::vector<std::string> methods;
   for (const std::string& name : facts.channel_names) methods.push_back(method_for(name, for_ct));
   const bool are_named = std::ssize(methods) == facts.channels || methods.size() == 1;
@@ -145,7 +146,8 @@ void choose_distortions(const Facts& facts, const Config& config, double passes,
   const auto choose = [&](const char* name, double value, const std::string& reason) {
     draft.choose(fmt::format("data.augment.{}", name), fmt::format("{}", value), reason);
   };
-  if (config.data.task == Task::Regression) return;  // They would change the noise or blur that is to be undone.
+  if (config.data.task == ImageTaskKind::Regression)
+    return;  // They would change the noise or blur that is to be undone.
   const bool are_few = facts.cases < 20;
   if (passes < (are_few ? 2 : 8)) return choose("rotate", 0, seen + ", too seldom to need distortions");
   const bool strong = passes >= (are_few ? 12 : 50);
@@ -189,7 +191,7 @@ Facts choose_data(Facts facts, double work, const Budget& budget, Draft& draft) 
 
 void choose_sampling(const Facts& facts, double work, Draft& draft) {
   const Config config = draft.config();
-  if (config.data.task != Task::Regression) {
+  if (config.data.task != ImageTaskKind::Regression) {
     const bool is_rare = facts.rarest_share < 0.003 || facts.empty_share > 0.5;
     draft.choose("data.foreground_share", is_rare ? "0.6" : "0.33",
                  fmt::format("the rarest class has {}% of the pixels{}", about(100 * facts.rarest_share),

@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "train/config/layers.h"
-
 namespace tapeline::plan {
 namespace {
 

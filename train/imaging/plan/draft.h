@@ -1,8 +1,7 @@
 #pragma once
 
-#include <tapeline/config.h>
-
-#include "train/config/document.h"
+#include <tapeline/imaging_config.h>
+#include <tapeline/unet.h>
 
 namespace tapeline::plan {
 
@@ -31,6 +30,11 @@ class Draft {
   config::YamlNode chosen_{.kind = config::YamlNode::Map};
   std::map<std::string, std::string> reasons_;
 };
+
+/// The defaults, if the model is another.
+inline UNetOptions unet_of(const Config& config) {
+  return config.model.type == "unet" ? UNetOptions::from(config.model.options) : UNetOptions();
+}
 
 /// As a YAML value.
 std::string quoted_text(const std::string& text);

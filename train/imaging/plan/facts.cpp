@@ -185,7 +185,7 @@ Facts gather_facts(const Dataset& dataset, const Config& config) {
   facts.looks_like_ct = facts.size[0] > 1 && spec.in_channels == 1 && range.lows[1] <= -900 && range.lows[0] > -4000 &&
                         range.highs[0] > 0 && range.highs[1] < 40000;
   facts.targets_like_images = spec.target.like_image;
-  if (spec.task == Task::Segmentation) facts.classes = spec.classes.classes;
+  if (spec.task == ImageTaskKind::Segmentation) facts.classes = spec.classes.classes;
   facts.width_is_across = !facts.is_anatomy || std::abs(spec.steps.frame.directions[2][0]) > 0.7;
   // Cases that are cut out around one side show no place that would give it away.
   for (const ClassEntry& entry : facts.classes) {

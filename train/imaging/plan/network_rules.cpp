@@ -105,7 +105,7 @@ Levels make_levels(const Axes& axes, const PerAxis& patch, size_t count, bool ex
 /// Gives the stride of each axis.
 Extents choose_unet(const Facts& facts, const Axes& axes, const PerAxis& patch, int64_t width, Draft& draft) {
   const Config config = draft.config();
-  const ModelConfig& model = config.model;
+  const UNetOptions model = unet_of(config);
   const size_t given = draft.given("model.channels") != nullptr ? model.channels.size()
                        : !model.strides.empty()                 ? model.strides.size() + 1
                                                                 : model.kernels.size();
@@ -158,7 +158,7 @@ void choose_network(const Facts& facts, double work, Draft& draft) {
   const bool is_flat = axes.first == 1, is_unet = config.model.type == "unet" && config.model.init_from.empty();
   Width width = *(std::ranges::upper_bound(kWidths, work, {}, &Width::least_work) - 1);
   if (draft.given("model.channels") != nullptr)
-    width.cost = std::pow(static_cast<double>(config.model.channels[0]) / 16, 1.5) + 0.1;
+    width.cost = std::pow(static_cast<double>(unet_of(config).channels[0]) / 16, 1.5) + 0.1;
   const double step = pixels_per_step(work / (is_unet ? width.cost : kResNetCost));
 
   // Batch norm and the Dice loss need several patches. Beyond that, pixels go to context first, and then to the batch.

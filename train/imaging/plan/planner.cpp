@@ -2,14 +2,15 @@
 #include "train/imaging/plan/planner.h"
 
 #include <tapeline/check.h>
+#include <tapeline/image_task.h>
 #include <tapeline/plugin.h>
+#include <tapeline/trial.h>
 
 #include <chrono>
 
 #include "train/imaging/plan/layout.h"
 #include "train/imaging/plan/rules.h"
-#include "train/loop/memory_plan.h"
-#include "train/loop/validation.h"
+#include "train/imaging/tasks/task.h"
 
 namespace tapeline::plan {
 namespace {
@@ -74,16 +75,16 @@ class Bench {
     config.train.steps = INT32_MAX;
     open(config);
     const Timer starting;
-    const Job job(config, Monitor::silent(), DataSpec::kFormat, dataset_);
-    const ProcessGroup alone;
-    std::optional<Learner> learner;
+    std::unique_ptr<Task> task = read_task(validated(config));
+    dynamic_cast<ImageTask&>(*task).dataset = dataset_;
+    Trial trial(config, Monitor::silent(), std::move(task));
     MemoryPlan memory;
     double start = kFixedSeconds + opening_seconds_;
     try {
-      memory = plan_memory(job, alone, Monitor::silent(), bytes_at_start_);
-      learner.emplace(job, alone);
+      memory = trial.plan_memory(bytes_at_start_);
+      trial.start();
       start += starting.seconds();  // Without a download, which the run need not repeat.
-      learner->load_starting_weights(*monitor_);
+      trial.load_starting_weights(*monitor_);
     } catch (const Error& error) {
       return {.obstacle = error.what()};
     }
@@ -93,11 +94,11 @@ class Bench {
                 .cached_share = std::min(1.0, cached),
                 .threads = thread_count(),
                 .loader_threads = loader_threads()};
-    costs.step = time_steps(job, *learner, rough ? seconds_ / 4 : seconds_);
+    costs.step = time_steps(trial, rough ? seconds_ / 4 : seconds_);
     if (rough || dataset_->files(Split::Val).empty()) return costs;
     ValidationTimer validation(seconds_);
     try {
-      run_validation(job, *learner, validation, true);
+      trial.validate(validation);
     } catch (const ValidationTimer::Enough&) {  // NOLINT(bugprone-empty-catch)
     }
     costs.validation = validation.timer.seconds() / validation.share;
@@ -106,19 +107,19 @@ class Bench {
 
  private:
   /// A first round compiles the plans and fills the cache. Later rounds repeat its batches, and the median one counts.
-  static double time_steps(const Job& job, Learner& learner, double seconds) {
-    const double lr = job.config().optimizer.options.number("lr") / 10;
+  static double time_steps(Trial& trial, double seconds) {
+    constexpr double kRateShare = 0.1;
     const Timer first_round;
     int64_t steps = 0;
-    learner.prefetch(0, INT32_MAX);
-    for (; steps < 3 || first_round.seconds() < seconds / 4; ++steps) learner.step(lr);
+    trial.prefetch(INT32_MAX);
+    for (; steps < 3 || first_round.seconds() < seconds / 4; ++steps) trial.step(kRateShare);
     std::vector<float> rounds;
     for (const Timer all; rounds.size() < 2 || all.seconds() < seconds;) {
       // The loader runs on past the round, as it does in a run, and the first step waits for it.
-      learner.prefetch(0, steps + 1);
-      learner.step(lr);
+      trial.prefetch(steps + 1);
+      trial.step(kRateShare);
       const Timer round;
-      for (int64_t step = 1; step < steps; ++step) learner.step(lr);
+      for (int64_t step = 1; step < steps; ++step) trial.step(kRateShare);
       rounds.push_back(static_cast<float>(round.seconds() / static_cast<double>(steps - 1)));
     }
     return percentile(rounds, 0.5);

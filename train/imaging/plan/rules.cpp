@@ -58,7 +58,7 @@ void choose_encoder(const Facts& facts, double work, const std::string& obstacle
     return node.key == "dims" || node.key.ends_with("_channels");
   };
   if (model != nullptr && !std::ranges::all_of(model->children, suits_any)) return;
-  const bool suits = facts.is_photo && config.model.dims == 2 && config.data.task != Task::Regression &&
+  const bool suits = facts.is_photo && config.model.dims == 2 && config.data.task != ImageTaskKind::Regression &&
                      std::min(facts.size[1], facts.size[2]) >= 96;
   if (suits && work >= kLeastPretrainedWork && obstacle.empty()) {
     draft.choose("model.type", "resnet_unet",
@@ -88,7 +88,7 @@ void choose_optimizer(const Facts& facts, Draft& draft) {
   const config::YamlNode* loss = draft.given("loss");
   const auto is_term = [](const config::YamlNode& node) { return node.kind != config::YamlNode::Null; };
   if (loss == nullptr || std::ranges::none_of(loss->children, is_term)) {
-    if (config.data.task == Task::Regression) {
+    if (config.data.task == ImageTaskKind::Regression) {
       draft.choose("loss.l1", "1", "keeps edges sharper than mse");
     } else {
       choose_cross_entropy(facts, draft);
@@ -102,7 +102,7 @@ void choose_optimizer(const Facts& facts, Draft& draft) {
     draft.choose("optimizer.momentum", "0.9", "SGD is slow without it");
   } else if (config.optimizer.type == "adamw" || config.optimizer.type == "adam") {
     // Adam's steps add up over a unit's inputs, so wider models need smaller ones.
-    const double lr = is_trained ? 1e-3 : std::min(6e-3, 0.064 / static_cast<double>(config.model.channels[0]));
+    const double lr = is_trained ? 1e-3 : std::min(6e-3, 0.064 / static_cast<double>(unet_of(config).channels[0]));
     draft.choose(
         "optimizer.lr", fmt::format("{:.2g}", lr),
         is_trained ? "low, so that trained weights keep what they know" : "high, as suits a short run of this width");
@@ -189,7 +189,7 @@ double choose_settings(const Facts& facts, const Budget& budget, const CostFunct
       },
       kTrialWork, cost, true, draft);
   const Config tried = draft.config();
-  const double width = tried.model.type == "unet" ? static_cast<double>(tried.model.channels[0]) / 16 : 2;
+  const double width = tried.model.type == "unet" ? static_cast<double>(unet_of(tried).channels[0]) / 16 : 2;
   const double seconds_per_pixel = trial.step /
                                    static_cast<double>(tried.train.batch_size * tried.data.patch.product()) /
                                    std::pow(width, width < 1 ? 0.75 : 1.5);

@@ -1,12 +1,12 @@
 #include "train/imaging/predict/ensemble.h"
 
+#include <tapeline/execution.h>
 #include <tapeline/math.h>
+#include <tapeline/run_folder.h>
 
-#include "train/config/engine_settings.h"
 #include "train/imaging/data/rows.h"
 #include "train/imaging/predict/inference.h"
 #include "train/imaging/predict/model_file.h"
-#include "train/run/study_folder.h"
 
 namespace tapeline {
 namespace {

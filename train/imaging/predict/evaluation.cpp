@@ -1,11 +1,12 @@
 #include "train/imaging/predict/evaluation.h"
 
+#include <tapeline/run_folder.h>
+
 #include <set>
 
 #include "train/imaging/data/split.h"
 #include "train/imaging/predict/case_loop.h"
 #include "train/imaging/tasks/scorer.h"
-#include "train/run/study_folder.h"
 
 namespace tapeline {
 namespace {
@@ -36,7 +37,7 @@ std::vector<Surveyed> cases_of(const Config& config, Findings& findings) {
 /// Fills in what is not set from the run's config. Its custom scores count only if their code is there.
 ScoresConfig with_settings_of(const std::optional<SavedRun>& run, ScoresConfig scores, Monitor& monitor) {
   if (!run) return scores;
-  const ScoresConfig& own = run->config.scores;
+  const ScoresConfig own = Config(run->config).scores;
   if (!scores.tolerance) scores.tolerance = own.tolerance;
   if (!scores.data_range) scores.data_range = own.data_range;
   for (const Component& score : own.custom) {
@@ -62,7 +63,7 @@ struct KnownCases {
     constexpr int kMostGenerations = 16;  // Folders that were moved can form a cycle.
     const std::optional<SavedRun> run = run_of(model_file);
     if (!run || generation > kMostGenerations) return;
-    const DataConfig& data = run->config.data;
+    const DataConfig data = Config(run->config).data;
     // A file that was added since would shift the split, so the recorded names decide.
     const std::set<std::string> held_out(run->record.val_cases.begin(), run->record.val_cases.end());
     const bool goes_by_name = !held_out.empty() && (data.val_fold || !std::holds_alternative<Folders>(data.val));
@@ -123,6 +124,17 @@ std::vector<CaseFiles> held_out_cases(const SavedRun& run, const fs::path& folde
 }
 
 }  // namespace
+
+std::vector<std::string> cases_learnt_by(const fs::path& source, const std::vector<CaseFiles>& cases) {
+  KnownCases known;
+  std::error_code unknown;
+  known.add(fs::is_directory(source, unknown) ? RunFolder(source).best : source);
+  std::vector<std::string> names;
+  for (const CaseFiles& files : cases) {
+    if (known.trained_on.contains(identity(files))) names.push_back(files.name);
+  }
+  return names;
+}
 
 Evaluation evaluate_folders(Ensemble& ensemble, const std::vector<fs::path>& files, const Folders& folders,
                             const ScoresConfig& scores, Monitor& monitor) {

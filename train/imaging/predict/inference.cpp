@@ -1,15 +1,14 @@
 #include "train/imaging/predict/inference.h"
 
 #include <tapeline/autograd.h>
+#include <tapeline/capture.h>
 #include <tapeline/execution.h>
+#include <tapeline/fixed_statistics.h>
 #include <tapeline/ops.h>
 
 #include <atomic>
 #include <cmath>
 
-#include <tapeline/capture.h>
-#include <tapeline/fixed_statistics.h>
-#include "train/config/engine_settings.h"
 #include "train/imaging/data/rows.h"
 #include "train/imaging/predict/mosaic.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tapeline/model.h>
+#include <tapeline/model_file.h>
 
 #include "train/imaging/data/data_spec.h"
 
@@ -21,6 +21,10 @@ struct LoadedModel {
   ModelDescription description;
   std::unique_ptr<Model> model;
 };
+
+/// Where a model file's metadata has its DataSpec.
+inline constexpr const char* kDataKey = "tapeline.data";
+DataSpec data_spec_in(const std::map<std::string, std::string>& metadata);
 
 void save_model(const std::filesystem::path& file, const ModelDescription& description, const NamedTensors& weights);
 

@@ -1,15 +1,15 @@
 #include "train/imaging/predict/result_files.h"
 
 #include <tapeline/files.h>
+#include <tapeline/run_folder.h>
 #include <xxhash.h>
 
 #include <climits>
 #include <set>
 
-#include "train/config/task_rules.h"
+#include "train/imaging/config/task_rules.h"
 #include "train/imaging/data/data_spec.h"
 #include "train/imaging/images/reading.h"
-#include "train/run/folder.h"
 
 namespace tapeline {
 namespace {
@@ -23,7 +23,7 @@ std::set<fs::path> data_folders(const fs::path& run) {
   try {
     const RunFolder folder(run);
     if (!folder.holds_run()) return {};
-    const DataConfig data = load_config(folder.config).data;
+    const DataConfig data = Config(load_config(folder.config)).data;
     masks = task_rules(data.task).has_masks;
     splits.push_back(data.train);
     if (const auto* val = std::get_if<Folders>(&data.val)) splits.push_back(*val);

@@ -1,15 +1,13 @@
 #include "train/imaging/report/comparison.h"
 
 #include <tapeline/execution.h>
+#include <tapeline/json.h>
 
-#include <deque>
 #include <set>
 
 #include "train/imaging/predict/evaluation.h"
-#include "train/imaging/report/page.h"
-#include "train/imaging/report/report.h"
+#include "train/imaging/report/score_sections.h"
 #include "train/imaging/scores/names.h"
-#include "train/run/study_folder.h"
 
 namespace tapeline {
 namespace {
@@ -21,13 +19,23 @@ std::string describe(const std::optional<ValidationRecord>& record) {
   return record ? describe_score(record->metric, record->score) : "-";
 }
 
+/// The Dice of each foreground class, as the log has it.
+std::vector<NamedScore> dice_by_class(const std::optional<ValidationRecord>& record) {
+  std::vector<NamedScore> found;
+  if (!record || record->details.empty()) return found;
+  for (const Json& entry : parse_json(record->details).value("classes", Json::array()))
+    found.push_back({entry.value("name", ""), entry.value("dice", std::optional<double>())});
+  if (!found.empty()) found.erase(found.begin());
+  return found;
+}
+
 TextTable recorded_scores(const std::vector<RunSummary>& runs) {
-  // With one foreground class, its column would repeat the mean.
   Row classes;
   for (const RunSummary& run : runs) {
-    if (!run.progress.best || run.progress.best->classes.size() <= 2) continue;
-    for (const ClassScore& entry : std::span(run.progress.best->classes).subspan(1)) {
-      if (std::ranges::count(classes, entry.name) == 0) classes.push_back(entry.name);
+    const std::vector<NamedScore> own = dice_by_class(run.progress.best);
+    for (const NamedScore& entry : own) {
+      // With one foreground class, its column would repeat the mean.
+      if (own.size() > 1 && std::ranges::count(classes, entry.name) == 0) classes.push_back(entry.name);
     }
   }
   TextTable table = {{"Run", "Status", "Steps", "Latest", "Best", "At step"}};
@@ -38,10 +46,10 @@ TextTable recorded_scores(const std::vector<RunSummary>& runs) {
         table.emplace_back(Row{run.name, to_string(run.progress.status), std::to_string(run.progress.step),
                                describe(run.progress.last), describe(best) + (run.chose_checkpoint && best ? " *" : ""),
                                best && run.folds == 0 ? std::to_string(best->step) : "-"});
-    const std::vector<ClassScore> own = best ? best->classes : std::vector<ClassScore>();
+    const std::vector<NamedScore> own = dice_by_class(best);
     for (const std::string& name : classes) {
-      const auto found = std::ranges::find(own, name, &ClassScore::name);
-      row.push_back(format_score(found != own.end() ? found->dice : std::nullopt));
+      const auto found = std::ranges::find(own, name, &NamedScore::name);
+      row.push_back(format_score(found != own.end() ? found->value : std::nullopt));
     }
   }
   return table;
@@ -66,33 +74,15 @@ TextTable held_out_scores(const std::vector<RunSummary>& runs) {
 
 /// The runs' tables and overlaid curves. A study's folds share its colour.
 void add_runs(Page& page, const std::vector<RunSummary>& runs) {
-  std::vector<std::string> colors, legend;
-  std::deque<Report> logs;
-  std::vector<Page::Chart> charts = {{"Training loss"}};
-  int64_t steps = 1;
-  for (size_t index = 0; index < runs.size(); ++index) {
-    colors.emplace_back(line_color(index));
-    legend.push_back(runs[index].name);
-    for (const RunFolder& folder : runs[index].runs) {
-      Report& log = logs.emplace_back();
-      std::string metric;
-      MetricsReader reader(folder.metrics);
-      while (const std::optional<LogEntry> entry = reader.next()) {
-        log.add(*entry);
-        steps = std::max(steps, std::visit([](const auto& record) { return record.step; }, *entry));
-        if (const auto* validation = std::get_if<ValidationRecord>(&*entry)) metric = validation->metric;
-      }
-      charts[0].lines.push_back({&log.loss(), index});
-      if (metric.empty()) continue;
-      const std::string heading = "Validation " + find_metric(metric).heading();
-      const auto chart = std::ranges::find(charts, heading, &Page::Chart::heading);
-      (chart != charts.end() ? *chart : charts.emplace_back(Page::Chart{heading}))
-          .lines.push_back({&log.score(), index});
-    }
+  std::vector<std::string> colors;
+  std::vector<Page::Runs> curves;
+  for (const RunSummary& run : runs) {
+    colors.emplace_back(line_color(colors.size()));
+    curves.push_back({run.name, run.runs});
   }
   for (const TextTable& table : run_tables(runs)) page.add_table(table, colors);
   for (const std::string& note : comparison_notes(runs)) page.add_note(note);
-  page.add_charts(charts, steps, legend);
+  page.add_curves(curves);
 }
 
 std::string subtitle() { return fmt::format("tapeline {}", version()); }
@@ -116,11 +106,16 @@ RunSummary::RunSummary(const fs::path& folder) : name(folder.string()) {
   const StudyRecord record = study.read_record();
   config = load_config(study.config);
   folds = record.folds;
-  progress = {record.best ? RunStatus::Finished : RunStatus::Stopped, progress.step, "", record.best, record.last};
+  progress = {record.best ? RunStatus::Finished : RunStatus::Stopped,
+              progress.step,
+              "",
+              record.best,
+              record.last,
+              record.warnings};
 }
 
 void RunSummary::score_held_out(const PredictOptions& options, Monitor& monitor) {
-  if (folds == 0 && !progress.best) return;
+  if ((folds == 0 && !progress.best) || std::ranges::count(task_names(), config.task) == 0) return;
   Gallery shown;
   held_out = evaluate_held_out(model_files(name), options, monitor,
                                [&](const ImageScore& score, const auto& scene) { shown.offer(score, scene); });
@@ -164,6 +159,9 @@ std::vector<std::string> comparison_notes(const std::vector<RunSummary>& runs) {
     if (run.held_out.tolerance) tolerances.insert(*run.held_out.tolerance);
     if (run.held_out.data_range) ranges.insert(*run.held_out.data_range);
   }
+  for (const RunSummary& run : runs) {
+    for (const std::string& warning : run.progress.warnings) notes.push_back(fmt::format("{}: {}.", run.name, warning));
+  }
   if (cases.size() > 1) notes.emplace_back("The runs hold out different cases, which also moves their scores.");
   if (std::ranges::any_of(runs, [](const RunSummary& run) { return run.progress.best && run.val_cases.empty(); }) &&
       !cases.empty())
@@ -182,8 +180,8 @@ std::string comparison_html(const std::vector<RunSummary>& runs) {
     page.add_table(settings);
   }
   for (const RunSummary& run : runs) {
-    page.add_scores("Scores of " + run.name, run.held_out, run.gallery.colors);
-    page.add_cases("Worst cases of " + run.name, run.gallery.worst(), run.held_out.metric);
+    add_scores(page, "Scores of " + run.name, run.held_out, run.gallery.colors);
+    add_cases(page, "Worst cases of " + run.name, run.gallery.worst(), run.held_out.metric);
   }
   return page.html();
 }
@@ -196,17 +194,19 @@ std::string study_html(const RunSummary& study) {
        {"Latest weights", describe(study.progress.last)},
        {"Folds", std::to_string(study.folds)},
        {"Cases", std::to_string(study.held_out.images.size())}});
-  page.add_scores("Scores of all held-out predictions", study.held_out, study.gallery.colors);
+  page.add_warnings(study.progress.warnings);
+  add_scores(page, "Scores of all held-out predictions", study.held_out, study.gallery.colors);
   std::vector<RunSummary> folds;
   for (const RunFolder& fold : study.runs) {
     folds.emplace_back(fold.path).name = fold.path.filename().string();
     folds.back().val_cases.clear();  // That they differ needs no note.
+    folds.back().progress.warnings.clear();
   }
   page.add_heading("Folds");
   add_runs(page, folds);
-  page.add_cases("Worst cases", study.gallery.worst(), study.held_out.metric);
-  page.add_cases("Best cases", study.gallery.best(), study.held_out.metric);
-  page.add_image_table(study.held_out);
+  add_cases(page, "Worst cases", study.gallery.worst(), study.held_out.metric);
+  add_cases(page, "Best cases", study.gallery.best(), study.held_out.metric);
+  add_image_table(page, study.held_out);
   page.add_config(study.config);
   return page.html();
 }

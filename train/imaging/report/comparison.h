@@ -4,7 +4,6 @@
 
 #include "train/imaging/report/gallery.h"
 #include "train/imaging/report/score_tables.h"
-#include "train/run/folder.h"
 
 /// Runs and studies side by side.
 namespace tapeline {
@@ -17,7 +16,7 @@ struct RunSummary {
   void score_held_out(const PredictOptions& options, Monitor& monitor);
 
   std::string name;
-  Config config;
+  RunConfig config;
   /// The run itself, or those of a study's folds that have begun.
   std::vector<RunFolder> runs;
   /// 0 for a run.

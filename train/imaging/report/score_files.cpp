@@ -39,6 +39,22 @@ Json summary_json(const Evaluation& evaluation) {
 
 }  // namespace
 
+Scores logged_scores(const ImageScores& scores) {
+  Scores logged{scores.metric, scores.score};
+  if (scores.classes.empty()) return logged;
+  logged.others = {{"iou", scores.iou.value_or(NAN)}};
+  Json json;
+  for (const ClassScore& entry : scores.classes) {
+    json["classes"].push_back({{"name", entry.name},
+                               {"dice", entry.dice},
+                               {"iou", entry.iou},
+                               {"pooled_dice", entry.pooled_dice},
+                               {"both_empty", entry.both_empty}});
+  }
+  logged.details = to_text(json);
+  return logged;
+}
+
 Json scores_json(const Evaluation& evaluation) {
   Json json = summary_json(evaluation);
   for (const ImageScore& image : evaluation.images) {

@@ -1,12 +1,10 @@
 #pragma once
 
+#include <tapeline/page.h>
 #include <tapeline/scores.h>
 
 /// An evaluation in words and tables, for the terminal and for reports alike. It must have images.
 namespace tapeline {
-
-/// Rows of cells, the headings first.
-using TextTable = std::vector<std::vector<std::string>>;
 
 /// As "0.9132 ± 0.0211", "0.9132" or "-".
 std::string format_cell(const NamedScore& score);

@@ -71,7 +71,7 @@ ObjectCounts pooled_objects(const std::vector<ImageScore>& images) {
   return all;
 }
 
-Scores summarize_objects(const std::vector<ImageScore>& images) {
+ImageScores summarize_objects(const std::vector<ImageScore>& images) {
   const ObjectCounts all = pooled_objects(images);
   return {"f1", f1(all, all.matched[0]).value_or(1)};
 }

@@ -9,7 +9,7 @@ namespace tapeline {
 /// Its `score` is the F1, which it lacks if neither image has an object.
 ImageScore score_objects(std::span<const int32_t> predicted, std::span<const int32_t> truth);
 /// The F1 of all objects together, which is 1 if there are none.
-Scores summarize_objects(const std::vector<ImageScore>& images);
+ImageScores summarize_objects(const std::vector<ImageScore>& images);
 
 ObjectCounts pooled_objects(const std::vector<ImageScore>& images);
 /// F1, its mean over the thresholds, precision, recall and the counts.

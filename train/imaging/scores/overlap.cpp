@@ -37,7 +37,7 @@ ImageScore score_overlap(std::span<const int16_t> predicted, std::span<const int
   return {"", dice.value(), std::move(overlaps)};
 }
 
-Scores summarize_overlaps(const std::vector<ImageScore>& images, const ClassMap& classes) {
+ImageScores summarize_overlaps(const std::vector<ImageScore>& images, const ClassMap& classes) {
   std::vector<ClassScore> scores;
   Mean dice, iou;
   for (int64_t label = 0; label < classes.size(); ++label) {

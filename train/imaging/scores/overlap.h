@@ -9,6 +9,6 @@ namespace tapeline {
 
 /// Pixels whose `truth` is kIgnoredLabel are left out.
 ImageScore score_overlap(std::span<const int16_t> predicted, std::span<const int16_t> truth, int64_t classes);
-Scores summarize_overlaps(const std::vector<ImageScore>& images, const ClassMap& classes);
+ImageScores summarize_overlaps(const std::vector<ImageScore>& images, const ClassMap& classes);
 
 }  // namespace tapeline

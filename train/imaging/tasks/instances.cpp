@@ -137,7 +137,7 @@ class Instances : public TaskDefinition {
     return score_objects(output.objects, example.objects);
   }
 
-  Scores summarize(const std::vector<ImageScore>& images, const DataSpec& /*spec*/) const override {
+  ImageScores summarize(const std::vector<ImageScore>& images, const DataSpec& /*spec*/) const override {
     return summarize_objects(images);
   }
 

@@ -146,7 +146,7 @@ class Regression : public TaskDefinition {
     context.custom->measure(std::move(written), example.targets, context.grid, score.all);
   }
 
-  Scores summarize(const std::vector<ImageScore>& images, const DataSpec& /*spec*/) const override {
+  ImageScores summarize(const std::vector<ImageScore>& images, const DataSpec& /*spec*/) const override {
     Mean mean;
     for (const ImageScore& image : images) mean.add(image.score);
     return {metric.key, mean.value().value_or(NAN)};

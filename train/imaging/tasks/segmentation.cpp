@@ -58,7 +58,7 @@ class Segmentation : public TaskDefinition {
     return score_overlap(output.labels, example.labels, spec.classes.size());
   }
 
-  Scores summarize(const std::vector<ImageScore>& images, const DataSpec& spec) const override {
+  ImageScores summarize(const std::vector<ImageScore>& images, const DataSpec& spec) const override {
     return summarize_overlaps(images, spec.classes);
   }
 

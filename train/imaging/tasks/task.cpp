@@ -41,8 +41,8 @@ std::vector<Mistake> find_mistakes(const ModelOutput& output, const Example& exa
 
 }  // namespace
 
-const TaskDefinition& task_definition(Task task) { return kTasks.at(static_cast<size_t>(task))(); }
-const TaskRules& task_rules(Task task) { return task_definition(task); }
+const TaskDefinition& task_definition(ImageTaskKind task) { return kTasks.at(static_cast<size_t>(task))(); }
+const TaskRules& task_rules(ImageTaskKind task) { return task_definition(task); }
 
 std::vector<std::string> task_names() {
   std::vector<std::string> names(kTasks.size());
@@ -57,18 +57,6 @@ Scene scene_of(const DataSpec& spec, const Example& example, const ModelOutput* 
   return {example.route.restored(example.image), task.draw(example.labels, example.targets, spec, example),
           output != nullptr ? task.draw(output->labels, output->values, spec, example) : Layer(), drawn.colors(),
           output != nullptr ? find_mistakes(*output, example) : std::vector<Mistake>()};
-}
-
-const Metric& find_metric(const std::string& key) {
-  for (const auto task : kTasks) {
-    if (task().metric.key == key) return task().metric;
-  }
-  fail<InputError>("there is no score named '{:.40}'", key);
-}
-
-std::string describe_score(const std::string& metric, double score) {
-  const Metric& found = find_metric(metric);
-  return fmt::format("{} {:.{}f}{}{}", found.name, score, found.decimals, found.unit.empty() ? "" : " ", found.unit);
 }
 
 std::string format_score(const std::optional<double>& score) { return score ? fmt::format("{:.4f}", *score) : "-"; }

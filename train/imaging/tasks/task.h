@@ -39,14 +39,11 @@ struct Scene {
 };
 
 /// The score by which a task's models are ranked.
-struct Metric {
-  std::string key;  ///< In JSON, and in `Scores::metric`.
-  std::string name;
-  std::string unit;
-  int decimals = 4;
+struct RankingMetric : Metric {
+  RankingMetric(std::string key, std::string name, std::string unit = "", int decimals = 4)
+      : Metric{std::move(name), std::move(unit), decimals}, key(std::move(key)) {}
 
-  /// As "Dice" or "PSNR (dB)".
-  std::string heading() const { return unit.empty() ? name : name + " (" + unit + ")"; }
+  std::string key;  ///< In JSON, and in `Scores::metric`.
 };
 
 struct ScoreContext;
@@ -55,7 +52,7 @@ struct ScoreContext;
 /// of `Task`.
 class TaskDefinition : public TaskTargets {
  public:
-  TaskDefinition(TaskRules rules, Metric metric) : TaskTargets(std::move(rules)), metric(std::move(metric)) {}
+  TaskDefinition(TaskRules rules, RankingMetric metric) : TaskTargets(std::move(rules)), metric(std::move(metric)) {}
 
   /// Fills in the answer for some pixels from `first` on, from the network's channels-last `outputs`.
   virtual void decode(std::span<const float> outputs, int64_t first, const DataSpec& spec,
@@ -66,7 +63,7 @@ class TaskDefinition : public TaskTargets {
   virtual Image result(ModelOutput output, const DataSpec& spec, const Example& input) const = 0;
   /// Leaves the name empty.
   virtual ImageScore score(const ModelOutput& output, const DataSpec& spec, const Example& example) const = 0;
-  virtual Scores summarize(const std::vector<ImageScore>& images, const DataSpec& spec) const = 0;
+  virtual ImageScores summarize(const std::vector<ImageScore>& images, const DataSpec& spec) const = 0;
   /// Fills in `all` and `all_by_class`: what ranking does not need, and validation therefore leaves out.
   virtual void add_all_scores(const ModelOutput& /*output*/, const DataSpec& /*spec*/, const Example& /*example*/,
                               const ScoreContext& /*context*/, ImageScore& /*score*/) const {}
@@ -74,17 +71,13 @@ class TaskDefinition : public TaskTargets {
   virtual Layer draw(std::span<const int16_t> labels, std::span<const float> values, const DataSpec& spec,
                      const Example& example) const = 0;
 
-  const Metric metric;
+  const RankingMetric metric;
 };
 
-const TaskDefinition& task_definition(Task task);
+const TaskDefinition& task_definition(ImageTaskKind task);
 /// Without an `output`, the prediction stays empty. The example's targets must be on its file's grid.
 Scene scene_of(const DataSpec& spec, const Example& example, const ModelOutput* output = nullptr);
-/// Throws InputError if no task has it.
-const Metric& find_metric(const std::string& key);
 
-/// As "Dice 0.9132" or "PSNR 31.20 dB".
-std::string describe_score(const std::string& metric, double score);
 /// With four decimals, or "-" for none.
 std::string format_score(const std::optional<double>& score);
 

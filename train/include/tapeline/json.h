@@ -1,3 +1,4 @@
+// JSON, for the libraries themselves. It needs nlohmann/json, and is slow to compile.
 #pragma once
 
 #include <tapeline/check.h>
@@ -25,7 +26,6 @@ struct nlohmann::adl_serializer<std::optional<T>> {
     NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_FROM, __VA_ARGS__))                 \
   }
 
-// Slow to compile: include it from few files.
 namespace tapeline {
 
 using Json = nlohmann::ordered_json;
@@ -52,12 +52,13 @@ inline void require_format(const Json& json, int newest) {
   }
 }
 
-// Defined in run/record.cpp.
+#pragma GCC visibility push(default)
 struct Scores;
 struct ValidationRecord;
 struct RunProgress;
 void to_json(Json& json, const Scores& scores);
 void to_json(Json& json, const ValidationRecord& record);
 void to_json(Json& json, const RunProgress& progress);
+#pragma GCC visibility pop
 
 }  // namespace tapeline

@@ -1,4 +1,7 @@
+// Plugins: files that add to the registries when a config lists them.
 #pragma once
+
+#include <tapeline/registry.h>
 
 #include <filesystem>
 #include <string>
@@ -8,7 +11,7 @@
 namespace tapeline {
 
 /// Raised by every change to the public headers that a compiled plugin would not survive.
-inline constexpr int kPluginAbiVersion = 2;
+inline constexpr int kPluginAbiVersion = 3;
 
 /// What a plugin's entry point gives. Its layout never changes.
 struct PluginEntry {
@@ -19,6 +22,9 @@ struct PluginEntry {
 /// Loads a shared library that has a TAPELINE_PLUGIN, runs that, and gives the file's digest. Loading the same content
 /// again does nothing. A missing file or entry point, another ABI version or a taken name is an InputError.
 std::string load_plugin(const std::filesystem::path& library);
+
+/// What loads the plugins that are no shared libraries, by their extension, such as ".py".
+Registry<std::function<void(const std::filesystem::path&)>>& plugin_loaders();
 
 }  // namespace tapeline
 

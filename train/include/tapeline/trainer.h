@@ -1,7 +1,11 @@
+// Training, cross-validating, verifying and comparing runs, as the commands do.
 #pragma once
 
 #include <tapeline/config.h>
 #include <tapeline/monitor.h>
+
+#include <any>
+#include <array>
 
 #pragma GCC visibility push(default)
 
@@ -17,6 +21,8 @@ struct TrainOptions {
   /// While training, SIGINT and SIGTERM finish the step and save. So do SIGHUP, SIGUSR1, SIGUSR2 and SIGXCPU, unless
   /// the program ignores or handles them.
   bool handle_signals = true;
+  /// Resumes although the plugins are other builds than the run's.
+  bool accept_plugins = false;
 };
 
 enum class RunStatus {
@@ -39,6 +45,8 @@ struct RunProgress {
   std::string fingerprint;
   std::optional<ValidationRecord> best;
   std::optional<ValidationRecord> last;
+  /// What a reader of its scores should know.
+  std::vector<std::string> warnings;
 };
 
 /// Among several processes only the first writes, and only its result is complete.
@@ -52,19 +60,28 @@ struct TrainResult : RunProgress {
 
 /// Trains as `tapeline train` does, under `mpirun` too. Throws InputError for a wrong config, data set or folder,
 /// DivergenceError where values are no longer finite, and SystemError for a failing disk or process.
-TrainResult train(const Config& config, const TrainOptions& options = {}, Monitor& monitor = Monitor::silent());
+TrainResult train(const RunConfig& config, const TrainOptions& options = {}, Monitor& monitor = Monitor::silent());
 
 struct StudyResult {
   std::filesystem::path folder;
   /// A signal ends the list early.
   std::vector<TrainResult> folds;
-  /// Of each case, by the fold that held it out. Empty until all folds are finished, and on all ranks but 0.
-  Evaluation evaluation;
+  /// Over all folds, of their best weights. None until all are finished, and on all ranks but 0.
+  std::optional<Scores> scores;
+  /// What else the task made of them. For the imaging tasks it converts to an `Evaluation` of each case.
+  struct {
+    std::any value;
+    template <class T>
+    operator T() const {
+      const T* held = std::any_cast<T>(&value);
+      return held != nullptr ? *held : T();
+    }
+  } evaluation;
 };
 
 /// Cross-validates as `tapeline train --folds` does. It always continues what `options.out` holds, and `stop_after`
 /// counts in each fold.
-StudyResult train_folds(const Config& config, int64_t folds, const TrainOptions& options = {},
+StudyResult train_folds(const RunConfig& config, int64_t folds, const TrainOptions& options = {},
                         Monitor& monitor = Monitor::silent());
 
 struct VerifyOptions {
@@ -82,8 +99,8 @@ struct Verification {
   std::optional<int64_t> first_differing_step;
 };
 
-/// Trains again from a run's record, writing nothing, and compares. Throws InputError where it cannot judge: other
-/// data, plugins or starting weights, another numerics version, or a nondeterministic run.
+/// Trains a run or each fold of a study again, writing nothing, and judges every file and figure. Throws InputError
+/// where it cannot: other data or starting weights, another numerics version, or a nondeterministic run.
 Verification verify_run(const std::filesystem::path& run, const VerifyOptions& options = {},
                         Monitor& monitor = Monitor::silent());
 
@@ -94,18 +111,21 @@ struct TensorDifference {
 };
 
 struct RunDifference {
-  /// Whether both have the same steps, with the same fingerprints.
+  /// Whether both have the same steps, fingerprints, weights and scores.
   bool identical = false;
   std::array<int64_t, 2> steps{};
   /// Also the step that only one run reached.
   std::optional<int64_t> first_differing_step;
-  /// Of the two model.safetensors.
+  /// Of model.safetensors, or else of the first other file whose tensors differ.
   std::vector<TensorDifference> tensors;
   std::vector<ConfigDifference> config;
   /// The digests of data, plugins and starting weights, and the versions.
   std::vector<ConfigDifference> provenance;
+  /// The files and figures that differ although all fingerprints are equal, in words.
+  std::vector<std::string> contents;
 };
 
+/// Of two runs, or of two studies fold by fold.
 RunDifference diff_runs(const std::filesystem::path& first, const std::filesystem::path& second);
 
 }  // namespace tapeline

@@ -1,10 +1,11 @@
 #pragma once
 
-#include <tapeline/config.h>
 #include <tapeline/device.h>
 #include <tapeline/error.h>
 #include <tapeline/image.h>
+#include <tapeline/imaging_config.h>
 #include <tapeline/monitor.h>
+#include <tapeline/scores.h>
 
 #include <memory>
 

@@ -85,7 +85,7 @@ struct ClassScore {
   NamedScores all;
 };
 
-struct Scores {
+struct ImageScores {
   /// "dice", "psnr" or "f1".
   std::string metric;
   /// The mean of the foreground classes' `dice`, which is 1 if none has one; the mean of the images' PSNR; or the F1 of
@@ -97,7 +97,7 @@ struct Scores {
   std::vector<ClassScore> classes;
 };
 
-struct Evaluation : Scores {
+struct Evaluation : ImageScores {
   std::vector<ImageScore> images;
   /// A summary of each of `ImageScore::all`, `score` first.
   NamedScores all;

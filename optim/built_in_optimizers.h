@@ -1,9 +1,0 @@
-#pragma once
-
-#include <tapeline/option_table.h>
-
-namespace tapeline {
-
-std::vector<option::BuiltIn> built_in_optimizers();
-
-}  // namespace tapeline

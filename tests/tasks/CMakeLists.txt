@@ -1,0 +1,1 @@
+tapeline_add_tests(task_tests train)

@@ -1,0 +1,173 @@
+// The settings of the `data` section that have several forms.
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "train/imaging/config/keys.h"
+
+namespace tapeline::config {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace option;
+using Numbers = std::vector<double>;
+
+constexpr size_t kMaxChannels = 1024;
+
+/// A single number counts as a list of one.
+bool read_numbers(const YamlNode& node, Numbers& values, Range range, size_t longest) {
+  const YamlNode list = node.kind == YamlNode::List ? node : YamlNode{.kind = YamlNode::List, .children = {node}};
+  return typed(&values, list_of(number(range), 1, longest)).read(list);
+}
+
+bool read_mask_value(const YamlNode& node, MaskValue& value) {
+  int64_t grey = 0;
+  std::vector<uint8_t> rgb;
+  if (!typed(&grey, whole(-(1 << 24), 1 << 24)).read(node) && !typed(&rgb, list_of(whole(0, 255), 3, 3)).read(node))
+    return false;
+  value = rgb.empty() ? MaskValue(grey) : Color{rgb[0], rgb[1], rgb[2]};
+  return true;
+}
+
+/// One value, or {values: [...]}.
+bool read_mask_values(YamlNode node, MaskValue& first, std::vector<MaskValue>& more) {
+  const YamlNode* list = node.find("values");
+  if (list == nullptr) return read_mask_value(node, first);
+  if (node.children.size() > 1 || list->kind != YamlNode::List || list->children.empty()) return false;
+  return read_mask_value(list->children[0], first) &&
+         std::all_of(list->children.begin() + 1, list->children.end(),
+                     [&](const YamlNode& entry) { return read_mask_value(entry, more.emplace_back()); });
+}
+
+YamlNode mask_values_node(const MaskValue& first, const std::vector<MaskValue>& more = {}) {
+  if (more.empty()) {
+    const auto* color = std::get_if<Color>(&first);
+    return color != nullptr ? to_node(Numbers(color->begin(), color->end())) : word(to_string(first));
+  }
+  YamlNode list{.kind = YamlNode::List, .children = {mask_values_node(first)}};
+  for (const MaskValue& value : more) list.children.push_back(mask_values_node(value));
+  return list.wrapped("values");
+}
+
+Field method_field(Normalization& method) {
+  return enumeration(method, {"zscore", "percentile", "none", "dataset", "ct", "imagenet"});
+}
+
+/// A method's name gives one channel, and {mean, std, clip} as many as its lists are long.
+bool read_channels(const YamlNode& node, std::vector<ChannelNormalization>& channels) {
+  if (node.kind != YamlNode::Map) return method_field(channels.emplace_back().method).read(node);
+  Numbers means = {0}, deviations = {1}, clip;
+  const auto read_entry = [&](const YamlNode& entry) {
+    if (entry.kind == YamlNode::Null) return true;
+    if (entry.key == "mean") return read_numbers(entry, means, kAnyNumber, kMaxChannels);
+    if (entry.key == "std") return read_numbers(entry, deviations, kPositive, kMaxChannels);
+    return entry.key == "clip" && read_numbers(entry, clip, kAnyNumber, 2) && clip.front() < clip.back();
+  };
+  if (node.children.empty() || !std::ranges::all_of(node.children, read_entry)) return false;
+  if (means.size() > 1 && deviations.size() > 1 && means.size() != deviations.size()) return false;
+  for (size_t c = 0; c < std::max(means.size(), deviations.size()); ++c) {
+    channels.push_back({Normalization::Fixed, means[c % means.size()], deviations[c % deviations.size()]});
+    if (!clip.empty()) channels.back().clip = {clip[0], clip[1]};
+  }
+  return true;
+}
+
+YamlNode channel_node(ChannelNormalization channel) {
+  if (channel.method != Normalization::Fixed) return method_field(channel.method).write().value_or(YamlNode());
+  YamlNode map{.kind = YamlNode::Map};
+  map.add("mean", to_node(channel.mean));
+  map.add("std", to_node(channel.std));
+  if (channel.clip) map.add("clip", to_node(Numbers(channel.clip->begin(), channel.clip->end())));
+  return map;
+}
+
+}  // namespace
+
+Field images(Folders& folders) {
+  const auto read = [&folders](const YamlNode& node) {
+    std::vector<fs::path> all;
+    if (!paths(all).read(node) || all.empty()) return false;
+    folders.images = all[0];
+    folders.more_images.assign(all.begin() + 1, all.end());
+    return true;
+  };
+  const auto write = [&folders] {
+    std::vector<fs::path> all = folders.more_images;
+    all.insert(all.begin(), folders.images);
+    return (all.size() > 1 ? paths(all) : path(all[0])).write();
+  };
+  return {"a path, or a list with one for each channel", read, write};
+}
+
+Field classes(std::vector<ClassEntry>& values) {
+  const auto read = [&values](const YamlNode& node) {
+    for (const YamlNode& entry : node.children) {
+      values.push_back({.name = node.kind == YamlNode::Map ? entry.key : ""});
+      if (!read_mask_values(entry, values.back().value, values.back().more_values)) return false;
+    }
+    return values.size() >= 2 && values.size() <= kMaxClasses;
+  };
+  const auto write = [&values] {
+    const bool named = std::ranges::any_of(values, [](const ClassEntry& entry) { return !entry.name.empty(); });
+    YamlNode all{.kind = named ? YamlNode::Map : YamlNode::List};
+    for (const ClassEntry& entry : values) {
+      all.add(entry.name.empty() ? fmt::format("class {}", all.children.size()) : entry.name,
+              mask_values_node(entry.value, entry.more_values));
+    }
+    return all;
+  };
+  return {fmt::format("2 to {} mask values, colours or {{values: [...]}}, as a list or by name", kMaxClasses), read,
+          write};
+}
+
+Field ignored(DataConfig& data) {
+  return {"a mask value, [r, g, b] or {values: [...]}",
+          [&data](const YamlNode& node) { return read_mask_values(node, data.ignore.emplace(), data.more_ignored); },
+          [&data] { return mask_values_node(data.ignore.value_or(0), data.more_ignored); }};
+}
+
+Field normalization(DataConfig& data) {
+  const auto read = [&data](const YamlNode& node) {
+    const auto read_entry = [&](const YamlNode& entry) { return read_channels(entry, data.normalize_channels); };
+    if (node.kind == YamlNode::List) return !node.children.empty() && std::ranges::all_of(node.children, read_entry);
+    return node.kind == YamlNode::Map ? read_entry(node) : method_field(data.normalize).read(node);
+  };
+  const auto write = [&data] {
+    if (data.normalize_channels.empty()) return channel_node({data.normalize});
+    YamlNode list{.kind = YamlNode::List};
+    for (const ChannelNormalization& channel : data.normalize_channels) list.children.push_back(channel_node(channel));
+    return list;
+  };
+  return {method_field(data.normalize).values +
+              "; {mean, std, clip: [low, high]}, with std > 0; or a list with one for each channel",
+          read, write};
+}
+
+Field spacing(std::optional<Numbers>& value) {
+  const auto read = [&value](const YamlNode& node) {
+    value.emplace();
+    return is_word(node, "auto") || read_numbers(node, *value, kPositive, 3);
+  };
+  return {"auto, a length > 0, a list with one for each axis", read,
+          [&value] { return value && !value->empty() ? to_node(*value) : word("auto"); }};
+}
+
+Field nodata(DataConfig& data) {
+  const auto read = [&data](const YamlNode& node) {
+    data.file_nodata = !is_null(node);
+    if (is_word(node, "nan") || is_word(node, ".nan")) data.nodata = NAN;
+    return data.nodata || is_null(node) || is_word(node, "auto") || typed(&data.nodata, number(kAnyNumber)).read(node);
+  };
+  const auto write = [&data] {
+    if (data.nodata) return std::isnan(*data.nodata) ? word("nan") : to_node(*data.nodata);
+    return data.file_nodata ? word("auto") : YamlNode();
+  };
+  return {"auto, a number, nan or null", read, write};
+}
+
+}  // namespace tapeline::config
+
+std::string tapeline::to_string(const MaskValue& value) {
+  const auto* color = std::get_if<Color>(&value);
+  return color != nullptr ? fmt::format("[{}]", fmt::join(*color, ", ")) : std::to_string(std::get<int64_t>(value));
+}

@@ -1,0 +1,132 @@
+// The settings of the imaging tasks, named as in docs/config.md. An empty optional, path or shape is `auto` or `null`.
+#pragma once
+
+#include <tapeline/config.h>
+
+#include <array>
+#include <variant>
+
+#pragma GCC visibility push(default)
+
+namespace tapeline {
+
+enum class ImageTaskKind { Segmentation, Regression, Instances };
+/// YAML spells `Fixed` as {mean, std, clip}.
+enum class Normalization { ZScore, Percentile, None, Dataset, Ct, ImageNet, Fixed };
+
+struct ChannelNormalization {
+  Normalization method = Normalization::ZScore;
+  // For `Fixed` alone, in the files' units.
+  double mean = 0;
+  double std = 1;
+  std::optional<std::array<double, 2>> clip;
+  bool operator==(const ChannelNormalization&) const = default;
+};
+
+enum class Axes { Auto, Ras, Stored };
+/// Whose statistics bring a regression target to the scale that the model learns.
+enum class TargetNormalization { Auto, LikeImage, Dataset };
+
+using Color = std::array<uint8_t, 3>;
+/// What a mask holds at a pixel: a grey value or palette index, or a colour.
+using MaskValue = std::variant<int64_t, Color>;
+/// As "255" or "[255, 0, 0]".
+std::string to_string(const MaskValue& value);
+
+struct ClassEntry {
+  MaskValue value;
+  std::string name;  ///< May be empty.
+  /// Other values that mean the same class.
+  std::vector<MaskValue> more_values;
+  bool operator==(const ClassEntry&) const = default;
+};
+
+/// Each path is a folder, or a pattern with `{id}` and `*`.
+struct Folders {
+  std::filesystem::path images;
+  std::filesystem::path targets;
+  /// Each gives further channels, after those of `images`.
+  std::vector<std::filesystem::path> more_images;
+  /// If set, only pixels that are not 0 in these masks count.
+  std::filesystem::path scored;
+  /// If its type is set, the cases come from that entry of `data_sources()`, in place of files.
+  Component source;
+};
+
+struct AugmentConfig {
+  bool flip = false;
+  bool flip_width = false;
+  bool rotate90 = false;
+  double rotate = 0;
+  double scale = 0;
+  double elastic = 0;
+  double warp_share = 1;
+  double brightness = 0;
+  double contrast = 0;
+  double gamma = 0;
+  double noise = 0;
+  /// Entries of `augmentations()`, which run after the others, in this order.
+  std::vector<Component> custom;
+};
+
+struct DataConfig {
+  ImageTaskKind task = ImageTaskKind::Segmentation;
+  Folders train;
+  /// The share held out of `train`, or folders of its own.
+  std::variant<double, Folders> val = 0.2;
+  Shape patch;
+  bool shuffle = true;
+  Normalization normalize = Normalization::ZScore;
+  TargetNormalization normalize_targets = TargetNormalization::Auto;
+  std::vector<ClassEntry> classes;  ///< Empty for auto.
+  std::optional<MaskValue> ignore;
+  std::optional<double> threshold;
+  double foreground_share = 0;
+  AugmentConfig augment;
+  int64_t cache_mib = 2048;
+  /// Other values that are ignored, beside `ignore`.
+  std::vector<MaskValue> more_ignored;
+  std::optional<int64_t> mask_channel;
+  std::string group_by;
+  /// If not empty, it takes the place of `normalize`: one entry for all channels, or one for each.
+  std::vector<ChannelNormalization> normalize_channels;
+  /// An empty list is `auto`.
+  std::optional<std::vector<double>> spacing;
+  Axes axes = Axes::Auto;
+  bool slices = false;
+  /// May be NaN.
+  std::optional<double> nodata;
+  /// False for `nodata: null`, which disregards what a file declares.
+  bool file_nodata = true;
+  /// If set, it takes the place of `val`.
+  std::optional<Fold> val_fold;
+};
+
+struct ScoresConfig {
+  /// Of the surface Dice, in the files' unit of length. auto: 1.
+  std::optional<double> tolerance;
+  /// Of PSNR and SSIM. auto: 255 for 8 bits, else the range of the training targets.
+  std::optional<double> data_range;
+  /// From `custom_scores()`.
+  std::vector<Component> custom;
+};
+
+/// A run's config with the imaging tasks' sections as members. It converts from and to the trainer's own.
+struct Config : TrainerConfig {
+  Config() = default;
+  /// For a task that does not borrow the imaging loader, or is not registered, `data` and `scores` mean nothing.
+  Config(const RunConfig& config);
+  operator RunConfig() const;
+
+  DataConfig data;
+  ScoresConfig scores;
+
+ private:
+  /// Of a task that is not built in: its name, and its keys as they were given.
+  std::string own_task_;
+  config::YamlNode own_settings_;
+};
+
+}  // namespace tapeline
+
+#pragma GCC visibility pop

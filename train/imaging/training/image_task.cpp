@@ -1,0 +1,137 @@
+// An imaging task's data and samples. validation.cpp has its scores, and fine_tuning.cpp its starting weights.
+#include <tapeline/execution.h>
+#include <tapeline/image_task.h>
+
+#include "train/imaging/config/keys.h"
+#include "train/imaging/data/patch_axes.h"
+#include "train/imaging/data/sampler.h"
+#include "train/imaging/predict/model_file.h"
+#include "train/imaging/tasks/scorer.h"
+#include "train/imaging/training/fine_tuning.h"
+
+namespace tapeline {
+namespace {
+
+Shape with_channels(Shape size, int64_t channels) {
+  size.push_back(channels);
+  return size;
+}
+
+}  // namespace
+
+bool register_imaging() {
+  static const bool once = [] {
+    for (const auto kind : {ImageTaskKind::Segmentation, ImageTaskKind::Regression, ImageTaskKind::Instances}) {
+      tasks().add(task_rules(kind).name, [kind] { return std::make_unique<ImageTask>(kind); });
+      metrics().add(task_definition(kind).metric.key, task_definition(kind).metric);
+    }
+    register_pretrained_encoders();
+    return true;
+  }();
+  return once;
+}
+
+ImageTask::ImageTask(ImageTaskKind kind) { data.task = kind; }
+ImageTask::ImageTask(WithoutTargets /*tag*/) : has_targets_(false) { data.task = ImageTaskKind::Regression; }
+ImageTask::~ImageTask() = default;
+
+void ImageTask::declare(config::Table& table, const config::YamlNode& written) {
+  table.add(options());
+  config::declare_image_keys(table, data, scores, written);
+}
+
+void ImageTask::check(const TrainerConfig& config, std::vector<std::string>& faults) {
+  config::check_image_keys(config, data, has_targets_, faults);
+}
+
+std::vector<LossTerm> ImageTask::default_loss() const { return task_rules(data.task).default_loss; }
+
+TaskData ImageTask::open(RunConfig& run, Monitor& monitor) {
+  naming(run.where("scores.custom"), [&] { const CustomScores known(scores.custom); });
+  for (const Component& custom : data.augment.custom)
+    naming(run.where("data.augment.custom"), [&] { augmentations().at(custom.type)(custom.options); });
+  Config config;
+  static_cast<TrainerConfig&>(config) = run;
+  config.data = data;
+  config.scores = scores;
+  if (!has_targets_) config.data.normalize_targets = TargetNormalization::LikeImage;
+  if (!dataset)
+    dataset = std::make_shared<Dataset>(config, task_definition(data.task), thread_count(),
+                                        stored_run() ? stored_run()->format : DataSpec::kFormat);
+  const DataSpec& spec = dataset->spec();
+  run.model.in_channels = spec.in_channels;
+  run.model.out_channels = spec.out_channels();
+  if (!data.threshold && !task_rules(data.task).has_objects) data.classes = spec.classes.classes;
+
+  for (const std::string& note : dataset->summary().notes) monitor.note(note);
+  for (const std::string& warning : dataset->summary().warnings) monitor.warning(warning);
+  check_starting_weights(config, *dataset, monitor);
+  TaskData found{
+      .digest = dataset->summary().digest, .samples_per_epoch = dataset->samples_per_epoch(), .format = spec.format};
+  for (const DataFile& file : dataset->files(Split::Val)) found.val_cases.push_back(file.name);
+  found.description =
+      fmt::format("{} images ({} for validation)", dataset->files(Split::Train).size(), found.val_cases.size());
+  return found;
+}
+
+void ImageTask::prepare(Model& model) {
+  Shape strides = model.axis_strides(dataset->spec().dims);
+  for (int64_t& stride : strides) stride *= enlargement();
+  if (data.patch.empty()) data.patch = dataset->auto_patch(strides);
+  if (!std::ranges::equal(data.patch, strides, std::greater_equal())) {
+    fail<InputError>("{}: {} is too small for a model that shrinks its axes by {}", config().where("data.patch"),
+                     to_string(data.patch), to_string(strides));
+  }
+  sampler_ = std::make_unique<Sampler>(*dataset, data, data.patch, *config().seed);
+}
+
+std::vector<SampleField> ImageTask::fields() const {
+  const DataSpec& spec = dataset->spec();
+  const SampleField image{"image", DType::Float32, with_channels(data.patch, spec.in_channels), true};
+  if (spec.learns_labels()) return {image, {"target", DType::Int16, data.patch}};
+  return {image,
+          {"target", DType::Float32, with_channels(data.patch, spec.target.channels), true},
+          {"scored", DType::UInt8, with_channels(data.patch, 1), true}};
+}
+
+void ImageTask::sample(int64_t position, SampleWriter& sample) const {
+  const DataSpec& spec = dataset->spec();
+  TrainingPatch patch{data.patch, sample.add<float>("image", with_channels(data.patch, spec.in_channels), true)};
+  std::vector<uint8_t> inside(spec.learns_labels() ? data.patch.product() : 0);
+  if (spec.learns_labels()) {
+    patch.labels = sample.add<int16_t>("target", data.patch);
+    patch.inside = inside;
+  } else {
+    patch.targets = sample.add<float>("target", with_channels(data.patch, spec.target.channels), true);
+    patch.inside = sample.add<uint8_t>("scored", with_channels(data.patch, 1), true);
+  }
+  sampler_->draw(position, patch);
+}
+
+Losses ImageTask::loss(const AutocastModel& network, const SampleBatch& batch, int64_t /*step*/) const {
+  return config_losses(network, batch["image"], batch["target"],
+                       dataset->spec().learns_labels() ? Tensor() : batch["scored"]);
+}
+
+std::map<std::string, std::string> ImageTask::metadata() const { return {{kDataKey, dataset->spec().to_text()}}; }
+
+bool ImageTask::has_metadata(const std::map<std::string, std::string>& found) const {
+  // An earlier release's text differs.
+  std::map<std::string, std::string> current = found;
+  if (found.contains(kDataKey)) current[kDataKey] = data_spec_in(found).to_text();
+  return current == metadata();
+}
+
+std::string ImageTask::describe_samples() const { return "patches of " + to_string(data.patch); }
+
+void ImageTask::limit_cache(int64_t bytes) { dataset->limit_cache(bytes); }
+
+std::string ImageTask::shrink_samples(Model& model) {
+  const Shape strides = model.axis_strides(data.patch.size());
+  const std::optional<int> axis = longest_axis_to_shrink(data.patch, strides);
+  if (!axis) return "";
+  data.patch[*axis] = std::max<int64_t>(2, data.patch[*axis] / 2 / strides[*axis]) * strides[*axis];
+  return "data.patch=" + to_string(data.patch);
+}
+
+}  // namespace tapeline
