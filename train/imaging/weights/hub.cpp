@@ -10,7 +10,6 @@
 #include <cstdlib>
 
 #include "train/imaging/weights/download.h"
-#include "train/run/open_files.h"
 
 namespace tapeline {
 namespace {
@@ -68,8 +67,13 @@ std::optional<fs::path> find_cached(const HubFile& file, const fs::path& blob) {
 }
 
 /// Makes processes that want one file take turns, so that only the first downloads it.
-struct DownloadLock : OpenFile {
-  explicit DownloadLock(const fs::path& path) : OpenFile(path) { ::flock(descriptor_, LOCK_EX); }
+struct DownloadLock {
+  explicit DownloadLock(const fs::path& path) : file(std::fopen(path.c_str(), "ae"), std::fclose) {
+    if (!file) fail_to_write(path, errno);
+    ::flock(::fileno(file.get()), LOCK_EX);
+  }
+
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file;
 };
 
 }  // namespace
