@@ -1,4 +1,5 @@
 #include <dlfcn.h>
+#include <tapeline/config.h>
 #include <tapeline/execution.h>
 #include <tapeline/files.h>
 #include <tapeline/machine.h>

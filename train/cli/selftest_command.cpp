@@ -1,5 +1,6 @@
 // `tapeline selftest`: holds a device to the CPU, so that anyone can confirm their GPU or XLA plugin.
 #include <tapeline/check.h>
+#include <tapeline/config.h>
 #include <tapeline/execution.h>
 #include <tapeline/grad_scaler.h>
 #include <tapeline/losses.h>

@@ -5,6 +5,7 @@
 #include <tapeline/config_table.h>
 #include <tapeline/files.h>
 
+#include <cmath>
 #include <utility>
 
 #include "train/distributed/process_group.h"

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tapeline/monitor.h>
 #include <tapeline/scores.h>
 
 #include <nlohmann/json_fwd.hpp>

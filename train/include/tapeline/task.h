@@ -182,6 +182,9 @@ class Task {
 
   // Few tasks need the rest.
 
+  /// Whether `loss` is replayable, in the words of <tapeline/capture.h>, and does not use the step's number. The trainer
+  /// may then stop calling it.
+  virtual bool replayable() const { return false; }
   /// Declares keys of any form, in any section that the trainer does not have. By default they are `options` and
   /// `data.val`. `written` is the whole config as it was given, for keys whose form decides which others there are.
   virtual void declare(config::Table& table, const config::YamlNode& written);

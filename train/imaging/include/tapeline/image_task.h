@@ -37,6 +37,7 @@ class ImageTask : public Task {
   Validation validate(Model& model, Monitor& monitor, bool is_last) const override;
   std::map<std::string, std::string> metadata() const override;
 
+  bool replayable() const override { return is_built_in(); }
   void declare(config::Table& table, const config::YamlNode& written) override;
   void check(const TrainerConfig& config, std::vector<std::string>& faults) override;
   bool has_metadata(const std::map<std::string, std::string>& found) const override;
