@@ -101,7 +101,7 @@ TEST(Config, FaultsNameTheirLineAndCause) {
       {"--- {seed: 1}", "second YAML document"}};
   for (const auto& [text, message] : cases)
     EXPECT_THAT(parsing(text), Refuses("/project/x/config.yaml:3: ", message)) << text;
-  EXPECT_THAT(parsing("seed: x\ndevice: y"), Refuses(":3: seed", ":4: device"));
+  EXPECT_THAT(parsing("seed: x\ndevice: 1 2"), Refuses(":3: seed", ":4: device"));
 }
 
 TEST(Config, LimitsRefuseDeepNestingAndAliasBombs) {

@@ -152,7 +152,8 @@ Field typed_option(Options& options, const std::string& name, const Type& type) 
   const auto read = [=, &options](const YamlNode& node) {
     if (node.kind == YamlNode::Map && type.kind == Type::Registered)
       return read_nested(options, name, type.names, node);
-    return node.kind == YamlNode::Null || field.read(node);
+    // An empty choice might be meant as `none`.
+    return (node.kind == YamlNode::Null && type.kind != Type::Choice) || field.read(node);
   };
   const auto write = [=, &options]() -> std::optional<YamlNode> {
     std::optional<YamlNode> own = field.write();
