@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tapeline VERSION 0.3.0 DESCRIPTION "Fast, reproducible training of UNet-like models" LANGUAGES CXX)
 
 option(TAPELINE_IMAGING "Build the imaging library and the command, which need the image libraries" ON)
+option(TAPELINE_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(TAPELINE_TESTS "Build the tests" OFF)
 option(TAPELINE_GOLDEN_ONLY "Build just the test of golden fingerprints, which needs no test framework" OFF)
 option(TAPELINE_WERROR "Treat compiler warnings as errors" OFF)
@@ -41,6 +42,10 @@ target_link_libraries(tapeline INTERFACE ${TAPELINE_LIBRARIES})
 target_link_options(tapeline INTERFACE LINKER:--no-as-needed)
 
 include(cmake/install.cmake)
+
+if(TAPELINE_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(TAPELINE_GOLDEN_ONLY)
   enable_testing()

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <tapeline/check.h>
 #include <tapeline/execution.h>
+#include <tapeline/machine.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -43,6 +44,7 @@ std::vector<fs::path> library_folders() {
       if (python.filename().string().starts_with("python")) add_packages(python / "site-packages/nvidia");
     }
   }
+  add_packages(library_folder() / "../../nvidia");  // Beside tapeline's own Python package.
   return folders;
 }
 

@@ -19,11 +19,13 @@ std::string plugin_path() {
     // The loader would look for a bare file name only on its own path.
     return std::filesystem::exists(named) ? std::filesystem::absolute(named).string() : named;
   }
-  const auto installed = library_folder() / "libtapeline_pjrt.so";
-  if (!std::filesystem::exists(installed)) {
-    fail<InputError>("there is no PJRT plugin: run `./dev xla`, or name one in TAPELINE_PJRT_PLUGIN");
+  // The second is where pip puts OpenXLA's, beside tapeline's own Python package.
+  for (const char* place : {"libtapeline_pjrt.so", "../../xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"}) {
+    if (std::filesystem::exists(library_folder() / place)) return library_folder() / place;
   }
-  return installed.string();
+  fail<InputError>(
+      "there is no PJRT plugin: run `./dev xla`, or name one in TAPELINE_PJRT_PLUGIN; for the Python package, run `pip "
+      "install xla-cpu-pjrt`");
 }
 
 const pjrt::Api* load_api(const std::string& path) {

@@ -56,9 +56,9 @@ int compare_command(Arguments& arguments) {
     for (RunSummary& run : runs) {
       Console console;
       try {
-        run.score_held_out({}, console);
+        run.score_held_out({}, console.monitor());
       } catch (const InputError& error) {
-        console.warning(fmt::format("{} is shown by its records alone: {}", run.name, error.what()));
+        console.monitor().warning(fmt::format("{} is shown by its records alone: {}", run.name, error.what()));
       }
     }
     replace_file(out, comparison_html(runs));

@@ -7,6 +7,13 @@
 
 namespace tapeline::cli {
 
+/// A program that has called a command, and takes the place of its standard streams.
+struct Caller {
+  Monitor& monitor;
+  std::string json;
+};
+inline thread_local Caller* caller = nullptr;
+
 /// Tells of progress on standard error: a bar on a terminal, a plain line now and then in a log.
 class Console : public Monitor {
  public:
@@ -19,7 +26,7 @@ class Console : public Monitor {
   Console& operator=(const Console&) = delete;
 
   /// For a call on a temporary, whose bar is then gone before the result is printed.
-  Monitor& monitor() { return *this; }
+  Monitor& monitor() { return caller != nullptr ? caller->monitor : *this; }
 
   void note(const std::string& text) override;
   void warning(const std::string& text) override { note("warning: " + warnings.emplace_back(text)); }

@@ -1,3 +1,3 @@
-extern "C" int tapeline_main(int argc, char** argv);
+#include <tapeline/commands.h>
 
 int main(int argc, char** argv) { return tapeline_main(argc, argv); }

@@ -1,6 +1,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <tapeline/check.h>
+#include <tapeline/commands.h>
 #include <tapeline/execution.h>
 #include <tapeline/grad_scaler.h>
 #include <tapeline/image_task.h>
@@ -70,13 +71,13 @@ int report_failure(const char* message, int status) {
   return status;
 }
 
-int run(int argc, char** argv) {
+int run(Words words) {
   CLI::App app("Fast, reproducible training of UNet-like models.", "tapeline");
   app.set_version_flag("--version", "tapeline " + version());
   app.require_subcommand(0, 1);
   app.footer("Exit status: 0 done, 1 a difference or a system failure, 2 wrong input, 3 diverged, 128+N signal N.");
   for (const Entry& entry : kCommands) app.add_subcommand(entry.name, entry.summary);
-  Words words(std::make_reverse_iterator(argv + argc), std::make_reverse_iterator(argv + 1));
+  std::ranges::reverse(words);
   const auto* command = std::ranges::find(kCommands, words.empty() ? "" : words.back(), &Entry::name);
   try {
     if (command != kCommands.end()) {
@@ -131,12 +132,20 @@ void Arguments::parse() {
 
 }  // namespace tapeline::cli
 
-extern "C" [[gnu::visibility("default")]] int tapeline_main(int argc, char** argv) {
+std::string tapeline::run_command(std::vector<std::string> words, Monitor& monitor) {
+  cli::Caller caller{monitor};
+  const ScopedValue takes_output(cli::caller, &caller);
+  words.emplace_back("--json");
+  cli::run(std::move(words));
+  return caller.json;
+}
+
+int tapeline_main(int argc, char** argv) {
   using namespace tapeline;
   cli::prepare_process();
   cli::Console::warnings.clear();
   try {
-    return cli::run(argc, argv);
+    return cli::run({argv + 1, argv + argc});
   } catch (const InputError& error) {
     return cli::report_failure(error.what(), cli::kWrongInput);
   } catch (const DivergenceError& error) {

@@ -23,7 +23,7 @@ int predict_command(Arguments& arguments) {
     return int{kDone};
   };
   try {
-    return report({.written = predictor.predict_files({inputs.begin(), inputs.end()}, out, console)});
+    return report({.written = predictor.predict_files({inputs.begin(), inputs.end()}, out, console.monitor())});
   } catch (const BatchError& error) {
     report(error.outcome());
     throw;

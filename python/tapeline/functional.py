@@ -1,0 +1,570 @@
+"""The built-in ops as functions. Names are those of the C++ API, and arguments and values follow PyTorch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from . import _core, tensors
+from .registry import Operand, call
+
+if TYPE_CHECKING:
+    from .tensors import Tensor
+
+Sizes: TypeAlias = int | Sequence[int]
+
+IGNORE_INDEX = -100
+
+
+def as_list(sizes: Sizes | None) -> list[int]:
+    """One whole number, several or none, as a list."""
+    if sizes is None:
+        return []
+    is_several = isinstance(sizes, Iterable) and getattr(sizes, "ndim", 1) > 0
+    given: Any = sizes
+    return [operator.index(size) for size in (given if is_several else [given])]
+
+
+# Pointwise ops broadcast, and keep their inputs' memory format. An `out` of the result's shape keeps its storage.
+
+
+def add(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """a + b."""
+    return call("add", a, b, out=out)
+
+
+def sub(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """a - b."""
+    return call("sub", a, b, out=out)
+
+
+def mul(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """a * b."""
+    return call("mul", a, b, out=out)
+
+
+def div(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """a / b, which is floating-point also for integers."""
+    return call("div", a, b, out=out)
+
+
+def minimum(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """The smaller of each pair of elements, or NaN if either is."""
+    return call("minimum", a, b, out=out)
+
+
+def maximum(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """The larger of each pair of elements, or NaN if either is."""
+    return call("maximum", a, b, out=out)
+
+
+def eq(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """Where a == b."""
+    return call("eq", a, b, out=out)
+
+
+def ne(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """Where a != b."""
+    return call("ne", a, b, out=out)
+
+
+def lt(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """Where a < b."""
+    return call("lt", a, b, out=out)
+
+
+def le(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """Where a <= b."""
+    return call("le", a, b, out=out)
+
+
+def gt(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """Where a > b."""
+    return call("gt", a, b, out=out)
+
+
+def ge(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """Where a >= b."""
+    return call("ge", a, b, out=out)
+
+
+def logical_and(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """Where neither is 0."""
+    return call("logical_and", a, b, out=out)
+
+
+def logical_or(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+    """Where either is not 0."""
+    return call("logical_or", a, b, out=out)
+
+
+def pow(base: Operand, exponent: Operand, out: Tensor | None = None) -> Tensor:
+    """base to the power of exponent, which is floating-point also for integers."""
+    return call("pow", base, exponent, out=out)
+
+
+def lerp(start: Operand, end: Operand, weight: Operand, out: Tensor | None = None) -> Tensor:
+    """start + weight * (end - start), exact at both ends."""
+    return call("lerp", start, end, weight, out=out)
+
+
+def neg(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """-x."""
+    return call("neg", x, out=out)
+
+
+def abs(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The absolute value."""
+    return call("abs", x, out=out)
+
+
+def floor(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The largest whole number that is not above x."""
+    return call("floor", x, out=out)
+
+
+def square(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """x * x."""
+    return call("square", x, out=out)
+
+
+def sqrt(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The square root."""
+    return call("sqrt", x, out=out)
+
+
+def exp(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """e to the power of x."""
+    return call("exp", x, out=out)
+
+
+def log(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The natural logarithm."""
+    return call("log", x, out=out)
+
+
+def erf(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The error function."""
+    return call("erf", x, out=out)
+
+
+def sin(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The sine of x, in radians."""
+    return call("sin", x, out=out)
+
+
+def cos(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The cosine of x, in radians."""
+    return call("cos", x, out=out)
+
+
+def isfinite(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """Where x is neither infinite nor NaN."""
+    return call("isfinite", x, out=out)
+
+
+def logical_not(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """Where x is 0."""
+    return call("logical_not", x, out=out)
+
+
+def relu(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """max(x, 0)."""
+    return call("relu", x, out=out)
+
+
+def sigmoid(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """1 / (1 + exp(-x))."""
+    return call("sigmoid", x, out=out)
+
+
+def tanh(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The hyperbolic tangent."""
+    return call("tanh", x, out=out)
+
+
+def silu(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """x * sigmoid(x)."""
+    return call("silu", x, out=out)
+
+
+def gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """x times the normal distribution's cumulative probability at x."""
+    return call("gelu", x, out=out)
+
+
+def leaky_relu(x: Tensor, negative_slope: float = 0.01, out: Tensor | None = None) -> Tensor:
+    """x where it is positive, and else x * negative_slope."""
+    return call("leaky_relu", x, out=out, negative_slope=negative_slope)
+
+
+def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None, out: Tensor | None = None) -> Tensor:
+    """x, held between two bounds, of which one may be left out."""
+    if min is None and max is None:
+        raise TypeError("clamp: it needs `min` or `max`")
+    end = float("inf") if x.is_floating_point() else 2**63 - 1
+    return call("clamp", x, -end if min is None else min, end if max is None else max, out=out)
+
+
+def where(condition: Tensor, if_true: Operand, if_false: Operand, out: Tensor | None = None) -> Tensor:
+    """Chooses each element by whether the condition's is not 0."""
+    return call("where", condition._as_condition(), if_true, if_false, out=out)
+
+
+def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """x, with `value` where the mask is true."""
+    return where(mask, value, x).to(x.dtype)
+
+
+def isnan(x: Tensor) -> Tensor:
+    """Where x is NaN."""
+    return ne(x, x)
+
+
+def ceil(x: Tensor) -> Tensor:
+    """The smallest whole number that is not below x."""
+    return neg(floor(neg(x))) if x.is_floating_point() else x.clone()
+
+
+def sign(x: Tensor) -> Tensor:
+    """1 where x is positive, -1 where it is negative, and else 0."""
+    return where(gt(x, 0), 1, where(lt(x, 0), -1, 0)).to(x.dtype)
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    """1 / sqrt(x)."""
+    return div(1, sqrt(x))
+
+
+# Reductions. Without `dim`, which the C++ API calls `dims`, they take all dimensions.
+
+
+def _reduce(name: str, x: Tensor, dim: Sizes | None, dims: Sizes | None, keepdim: bool, **options: float) -> Tensor:
+    return call(name, x, dims=as_list(dims if dim is None else dim), keepdim=float(keepdim), out=None, **options)
+
+
+def sum(x: Tensor, dim: Sizes | None = None, keepdim: bool = False, *, dims: Sizes | None = None) -> Tensor:
+    """Adds elements up, in an order that no machine or thread count changes. Integers give int64."""
+    return _reduce("sum", x, dim, dims, keepdim)
+
+
+def mean(x: Tensor, dim: Sizes | None = None, keepdim: bool = False, *, dims: Sizes | None = None) -> Tensor:
+    """The mean of floating-point elements."""
+    return _reduce("mean", x, dim, dims, keepdim)
+
+
+def amax(x: Tensor, dim: Sizes | None = None, keepdim: bool = False, *, dims: Sizes | None = None) -> Tensor:
+    """The largest elements. Equal ones share the gradient."""
+    return _reduce("amax", x, dim, dims, keepdim)
+
+
+def amin(x: Tensor, dim: Sizes | None = None, keepdim: bool = False, *, dims: Sizes | None = None) -> Tensor:
+    """The smallest elements. Equal ones share the gradient."""
+    return _reduce("amin", x, dim, dims, keepdim)
+
+
+def var(
+    x: Tensor, dim: Sizes | None = None, *, correction: int = 1, keepdim: bool = False, dims: Sizes | None = None
+) -> Tensor:
+    """The variance, whose divisor is the number of elements less `correction`."""
+    return _reduce("var", x, dim, dims, keepdim, correction=correction)
+
+
+def std(x: Tensor, dim: Sizes | None = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
+    """The root of `var`."""
+    return sqrt(var(x, dim, correction=correction, keepdim=keepdim))
+
+
+def any(x: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+    """Whether any element is not 0."""
+    return gt(sum(ne(x, 0), dim, keepdim), 0)
+
+
+def all(x: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
+    """Whether no element is 0."""
+    return eq(sum(eq(x, 0), dim, keepdim), 0)
+
+
+def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first of equal maxima, as int64. Without `dim`, it counts in the flattened tensor."""
+    if dim is None:
+        return call("argmax", x.flatten(), dim=0).reshape([1] * x.ndim if keepdim else [])
+    return call("argmax", x, dim=dim, keepdim=float(keepdim))
+
+
+def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """As `argmax`, of the minima."""
+    return argmax(neg(x.detach() if x.is_floating_point() else x.double()), dim, keepdim)
+
+
+class Extremes(NamedTuple):
+    """What `max` and `min` give along a dimension."""
+
+    values: Tensor
+    indices: Tensor
+
+
+def _extremes(x: Tensor, indices: Tensor, dim: int, keepdim: bool) -> Extremes:
+    values = gather(x, dim, indices)
+    return Extremes(values, indices) if keepdim else Extremes(values.squeeze(dim), indices.squeeze(dim))
+
+
+def max(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The largest element; along a dimension, the `values` and their `indices`; or with a tensor, `maximum`."""
+    if dim is not None and not isinstance(dim, tensors.Tensor):
+        return _extremes(x, argmax(x, dim, True), dim, keepdim)
+    return amax(x) if dim is None else maximum(x, dim)
+
+
+def min(x: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The smallest element; along a dimension, the `values` and their `indices`; or with a tensor, `minimum`."""
+    if dim is not None and not isinstance(dim, tensors.Tensor):
+        return _extremes(x, argmin(x, dim, True), dim, keepdim)
+    return amin(x) if dim is None else minimum(x, dim)
+
+
+def softmax(x: Tensor, dim: int) -> Tensor:
+    """exp(x), divided by its sum along a dimension."""
+    return call("softmax", x, dim=dim)
+
+
+def log_softmax(x: Tensor, dim: int) -> Tensor:
+    """The logarithm of `softmax`, without its overflow."""
+    return call("log_softmax", x, dim=dim)
+
+
+def cumsum(x: Tensor, dim: int) -> Tensor:
+    """The running sum along a dimension, added in order and in float64. Integers give int64."""
+    return call("cumsum", x, dim=dim)
+
+
+# Indexing, joining and padding.
+
+
+def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """For dim 1: result[i][j] = x[i][index[i][j]]."""
+    return call("gather", x, index, dim=dim)
+
+
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The entries of one dimension that a vector of indices names."""
+    return call("index_select", x, index, dim=dim)
+
+
+def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """A copy of x, where for dim 1: result[i][index[i][j]] += source[i][j]."""
+    return call("scatter_add", x, index, source, dim=dim)
+
+
+def one_hot(labels: Tensor, classes: int) -> Tensor:
+    """Float32 [..., classes]. The ignored label, -100, gives zeros, and any other that is no class gives NaN."""
+    return call("one_hot", labels, classes=classes)
+
+
+def cat(parts: Iterable[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors along one of their dimensions."""
+    return call("cat", *parts, dim=dim)
+
+
+def stack(parts: Iterable[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors along a new dimension."""
+    return cat([each.unsqueeze(dim) for each in parts], dim)
+
+
+def pad(x: Tensor, amounts: Sequence[int], mode: str = "constant", value: float = 0) -> Tensor:
+    """Pads by (before, after) pairs from the last dimension backwards. `mode` is constant, reflect or replicate."""
+    return call("pad", x, amounts=as_list(amounts), mode=mode, value=value)
+
+
+def flip(x: Tensor, dims: Sizes, *more: int) -> Tensor:
+    """A copy that is mirrored along these dimensions."""
+    return call("flip", x, dims=[*as_list(dims), *more])
+
+
+def pixel_shuffle(x: Tensor, factor: int, spatial_dims: int = 2) -> Tensor:
+    """From [..., C * factor^2, H, W] to [..., C, H * factor, W * factor], and likewise in 1 or 3 dimensions."""
+    return call("pixel_shuffle", x, factor=factor, spatial_dims=spatial_dims)
+
+
+# Products. Convolutions, pooling and resizing take [N, C, ...] with 1 to 3 spatial dimensions, and for each setting one
+# value for all of these or one for each.
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The matrix product, whose leading dimensions broadcast."""
+    return call("matmul", a, b)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias."""
+    return call("linear", x, weight, bias)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """softmax(query @ key.T * scale) @ value. A bool `mask` says which pairs count, and another adds to scores."""
+    options: dict[str, Any] = {
+        "dropout": dropout,
+        "is_causal": float(is_causal),
+        "scale": [] if scale is None else [scale],
+    }
+    return call("scaled_dot_product_attention", query, key, value, mask, **options)
+
+
+def _lists(**options: Sizes | None) -> dict[str, Any]:
+    return {name: as_list(sizes) for name, sizes in options.items()}
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Convolves with a weight of [out, in / groups, ...]. The result is channels-last."""
+    return call("conv", x, weight, bias, groups=groups, **_lists(stride=stride, padding=padding, dilation=dilation))
+
+
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transposed convolution, with a weight of [in, out / groups, ...]."""
+    lists = _lists(stride=stride, padding=padding, dilation=dilation, output_padding=output_padding)
+    return call("conv_transpose", x, weight, bias, groups=groups, **lists)
+
+
+def max_pool(x: Tensor, window: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> Tensor:
+    """The maximum of each window. The stride is by default the window's size."""
+    return call("max_pool", x, **_lists(window=window, stride=stride, padding=padding))
+
+
+def avg_pool(x: Tensor, window: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> Tensor:
+    """The mean of each window, in which padding counts as zeros."""
+    return call("avg_pool", x, **_lists(window=window, stride=stride, padding=padding))
+
+
+def adaptive_avg_pool(x: Tensor, size: Sizes) -> Tensor:
+    """Averages down, or repeats up, to `size`."""
+    return call("adaptive_avg_pool", x, size=as_list(size))
+
+
+_MODES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
+
+
+def upsample(
+    x: Tensor,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = False,
+    antialias: bool = False,
+) -> Tensor:
+    """Resizes to a `size` or by a `scale_factor`. `mode` is nearest, nearest-exact, linear or cubic."""
+    factors = [] if scale_factor is None else scale_factor if isinstance(scale_factor, Iterable) else [scale_factor]
+    flags: dict[str, Any] = {"align_corners": float(bool(align_corners)), "antialias": float(antialias)}
+    return call("upsample", x, size=as_list(size), scale_factor=list(factors), mode=_MODES.get(mode, mode), **flags)
+
+
+# Norms keep their input's dtype, with float32 statistics.
+
+
+def batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises each channel: in training by the batch's statistics, which the running ones then move towards."""
+    inputs: list[Any] = [x, running_mean, running_var, weight, bias]
+    return _core.batch_norm(inputs, bool(training), momentum, eps)
+
+
+def instance_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    """Normalises each channel of each sample."""
+    return call("instance_norm", x, weight, bias, eps=eps)
+
+
+def group_norm(
+    x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalises each group of channels of each sample."""
+    return call("group_norm", x, weight, bias, groups=groups, eps=eps)
+
+
+def layer_norm(
+    x: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalises over the last dimensions, which have that shape."""
+    return call("layer_norm", x, weight, bias, normalized_shape=as_list(normalized_shape), eps=eps)
+
+
+def dropout(x: Tensor, probability: float = 0.5, training: bool = True) -> Tensor:
+    """Zeroes elements at random, and scales the others so that the mean stays."""
+    return _core.dropout(x, probability, True) if training and probability != 0 else x
+
+
+# Each loss is the mean over what is scored, and 0 where nothing is. Logits are [N, C, ...] and labels [N, ...].
+# `scored` broadcasts to the prediction, and is 0 where nothing counts.
+
+
+def cross_entropy(
+    logits: Tensor, labels: Tensor, class_weights: Tensor | None = None, ignore_index: int = IGNORE_INDEX
+) -> Tensor:
+    """The mean of -log of the right class's probability. A label that is neither a class nor ignored makes it NaN."""
+    return call("cross_entropy", logits, labels, class_weights, ignore_index=ignore_index)
+
+
+def focal_loss(logits: Tensor, labels: Tensor, gamma: float = 2, ignore_index: int = IGNORE_INDEX) -> Tensor:
+    """Cross-entropy with each term times (1 - p)^gamma, where p is the right class's probability."""
+    return call("focal", logits, labels, gamma=gamma, ignore_index=ignore_index)
+
+
+def dice_loss(logits: Tensor, labels: Tensor, ignore_index: int = IGNORE_INDEX) -> Tensor:
+    """One minus the mean soft Dice score of the classes but 0, each over the whole batch."""
+    return call("dice", logits, labels, ignore_index=ignore_index)
+
+
+def binary_cross_entropy_with_logits(logits: Tensor, target: Tensor, scored: Tensor | None = None) -> Tensor:
+    """The mean cross-entropy of sigmoid(logits) against targets from 0 to 1."""
+    inputs: list[Any] = [logits, target, scored]
+    return _core.bce(inputs)
+
+
+def mse_loss(prediction: Tensor, target: Tensor, scored: Tensor | None = None) -> Tensor:
+    """The mean squared difference."""
+    return call("mse", prediction, target, scored)
+
+
+def l1_loss(prediction: Tensor, target: Tensor, scored: Tensor | None = None) -> Tensor:
+    """The mean absolute difference."""
+    return call("l1", prediction, target, scored)
+
+
+# PyTorch's names for what has one name here in any number of dimensions.
+conv1d = conv2d = conv3d = conv
+conv_transpose1d = conv_transpose2d = conv_transpose3d = conv_transpose
+max_pool1d = max_pool2d = max_pool3d = max_pool
+avg_pool1d = avg_pool2d = avg_pool3d = avg_pool
+interpolate = upsample

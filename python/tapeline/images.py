@@ -1,0 +1,159 @@
+"""Arrays as images: which of their axes is which, and how they reach the imaging library and come back."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from . import _core
+from .dtypes import Array, memory_of
+from .errors import InputError
+
+# In the order of the library's SampleType.
+_SAMPLE_TYPES = ("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64")
+# A last axis of at most this size holds colours.
+_MOST_COLOURS = 4
+
+
+@dataclass(frozen=True)
+class Image:
+    """An array with what a file would say of it. A bare array will do where none of this is needed.
+
+    Attributes:
+        values: An array, or anything with `shape`, `dtype` and slicing.
+        spacing: A pixel's length along each spatial axis.
+        unit: That of `spacing`, such as "mm" or "um".
+        nodata: The value, which may be NaN, of pixels that hold no data.
+        axes: A letter for each axis, from Z, Y, X and C, as in "CYX". It settles what the shape leaves open.
+    """
+
+    values: Any
+    spacing: Sequence[float] = ()
+    unit: str = ""
+    nodata: float | None = None
+    axes: str | None = None
+
+
+Cases: TypeAlias = Mapping[str, Sequence[Any]] | Sequence[Sequence[Any]]
+
+
+def as_image(given: Any) -> Image:
+    """An `Image` whose values have a shape."""
+    image = given if isinstance(given, Image) else Image(given)
+    return image if hasattr(image.values, "shape") else replace(image, values=np.asarray(image.values))
+
+
+def _spatial(count: int) -> str:
+    return "ZYX"[-count:]
+
+
+def axes_for_model(shape: Sequence[int], dims: int, channels: int) -> str:
+    """Those of a model's input. For a 2-D model, a third axis that cannot be its channels holds frames."""
+    rank = len(shape)
+    if rank == dims:
+        return _spatial(dims)
+    if not dims < rank <= 4:
+        raise InputError(f"an array of the shape {list(shape)} is no image for a {dims}-D model")
+    if shape[-1] != channels and shape[0] == channels and (channels > 1 or rank == 4):
+        return "C" + _spatial(rank - 1)
+    if shape[-1] == channels or shape[-1] <= _MOST_COLOURS or rank == 4:
+        return _spatial(rank - 1) + "C"
+    return "ZYX"
+
+
+def axes_of_case(shapes: Sequence[Sequence[int]], dims: int, slices: bool = False) -> list[str]:
+    """Those of arrays that lie on one grid. Channels come last, unless only first ones make the grids agree."""
+    ranks = [len(shape) for shape in shapes]
+    has_frames = slices and min(ranks) >= 3 and all(len(each) > 3 or each[-1] > _MOST_COLOURS for each in shapes)
+    count = 3 if has_frames else dims
+    if not all(count <= rank <= count + 1 for rank in ranks):
+        raise InputError(f"arrays of the shapes {[list(each) for each in shapes]} are no images for a {dims}-D model")
+    last = {tuple(shape[:count]) for shape in shapes}
+    first = {tuple(shape[-count:]) for shape in shapes}
+    if len(first) == 1 and len(last) > 1:
+        return ["C" * (rank - count) + _spatial(count) for rank in ranks]
+    if min(ranks) > count and len(first) == 1 and shapes[0][-1] > _MOST_COLOURS:
+        raise InputError(
+            f"arrays of the shape {list(shapes[0])} can be read in several ways by a {dims}-D model. For volumes, set "
+            'model.dims=3 or data.slices=true; for channels, give `tl.Image(array, axes="YXC")` or "CYX"'
+        )
+    return [_spatial(count) + "C" * (rank - count) for rank in ranks]
+
+
+def engine_image(image: Image, axes: str, is_mask: bool = False) -> _core.Image:
+    """Copies an image whose values have these axes."""
+    source = image.values
+    values = np.asarray(source[(slice(None),) * len(source.shape)])
+    order = [axis for axis in "ZYXC" if axis in axes]
+    if sorted(axes) != sorted(order) or len(axes) != values.ndim or not {"Y", "X"} <= set(axes):
+        raise InputError(f"'{axes}' does not name the axes of an array of the shape {list(values.shape)}")
+    if values.dtype.kind not in "biuf" or values.size == 0:
+        raise InputError(f"an image holds numbers, but this array is {values.dtype.name} {list(values.shape)}")
+    if is_mask and values.dtype.kind in "iu" and max(int(values.max()), -int(values.min())) > 2**24:
+        raise InputError("a label in an array may be at most 2^24; number the objects from 1")
+    kind = values.dtype.name
+    if kind not in _SAMPLE_TYPES:
+        fits = values.dtype.kind != "f" and max(int(values.max()), -int(values.min())) < 2**30
+        kind = "int32" if fits else "float32"
+    values = np.asarray(values.transpose([axes.index(axis) for axis in order]), np.float32, order="C")
+    size, channels = (values.shape[:-1], values.shape[-1]) if "C" in axes else (values.shape, 1)
+    return _core.make_image(
+        size, channels, memory_of(values), _SAMPLE_TYPES.index(kind), list(image.spacing), image.unit, image.nodata
+    )
+
+
+def engine_images(arrays: Sequence[Any], dims: int, slices: bool = False) -> list[_core.Image]:
+    """Copies arrays that lie on one grid: an image, and then masks or targets, which take its spacing."""
+    images = [as_image(each) for each in arrays]
+    shapes = [tuple(each.values.shape) for each in images]
+    for index, image in enumerate(images):
+        if image.axes is not None and len(image.axes) == len(shapes[index]):
+            sizes = dict(zip(image.axes, shapes[index], strict=True))
+            shapes[index] = tuple(sizes[axis] for axis in "ZYX" if axis in sizes)
+    is_open = any(each.axes is None for each in images)
+    guessed = axes_of_case(shapes, dims, slices) if is_open else [""] * len(images)
+    grid = images[0]
+    images = [each if len(each.spacing) else replace(each, spacing=grid.spacing, unit=grid.unit) for each in images]
+    return [engine_image(each, each.axes or guessed[index], index > 0) for index, each in enumerate(images)]
+
+
+def array_of(image: _core.Image) -> Array:
+    """The values as Pillow or tifffile would read them from a file, with any channels last."""
+    values = np.frombuffer(image.values, np.float32).reshape(*image.size, *[image.channels][: image.channels > 1])
+    kind = np.dtype(_SAMPLE_TYPES[image.type])
+    if kind.kind in "iu":
+        return np.asarray(np.rint(values).astype(np.int64).clip(np.iinfo(kind).min, np.iinfo(kind).max), kind)
+    return values.astype(kind)
+
+
+def named(cases: Mapping[str, Any] | Sequence[Any]) -> dict[str, Any]:
+    """The key of each entry by its name. Those of a sequence are named by their indices."""
+    if isinstance(cases, Mapping):
+        return {str(key): key for key in cases}
+    return {str(index).zfill(len(str(len(cases)))): index for index in range(len(cases))}
+
+
+class CaseSource:
+    """Cases as the imaging library reads them: one at a time, and again if its cache has no room."""
+
+    def __init__(self, cases: Cases, dims: int, slices: bool) -> None:
+        self._cases: Any = cases
+        self._keys = list(named(cases).items())
+        self._dims, self._slices = dims, slices
+        self._one_at_a_time = threading.Lock()
+
+    def names(self) -> list[str]:
+        return [name for name, _ in self._keys]
+
+    def read(self, index: int) -> tuple[_core.Image | None, ...]:
+        name, key = self._keys[index]
+        with self._one_at_a_time:
+            case = self._cases[key]
+            if not isinstance(case, tuple | list) or len(case) not in (2, 3):
+                raise InputError(f"the case '{name}' must be (image, target), or (image, target, scored)")
+            try:
+                return (*engine_images(case, self._dims, self._slices), None)[:3]
+            except InputError as error:
+                raise InputError(f"the case '{name}': {error}") from None

@@ -1,0 +1,129 @@
+"""Applies a trained model to arrays and files."""
+
+import json
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import _core, commands
+from .dtypes import Array
+from .functional import Sizes, as_list
+from .images import Cases, array_of, as_image, axes_for_model, engine_image
+from .monitors import warn
+from .plugins import passing
+from .settings import long_call
+from .training import ModelFactory, PathLike
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a model makes of one image. The arrays have the input's size, and any channels last.
+
+    Attributes:
+        result: A mask with the training masks' values or colours, objects' ids, or an image in the targets' units.
+        probabilities: If they were asked for, float32 with a channel for each class.
+        warnings: How the input is unlike the training images.
+    """
+
+    result: Array
+    probabilities: Array | None
+    warnings: list[str]
+
+
+def _model_options(path: Path) -> dict[str, Any]:
+    """From the header of a model file, or of any that a run or a study holds."""
+    names = "model.safetensors", "best.safetensors", "*/model.safetensors"
+    with (path if path.is_file() else next(file for name in names for file in path.glob(name))).open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return dict(json.loads(header["__metadata__"]["tapeline.model"])["options"])
+
+
+class Predictor:
+    """Applies a model of an imaging task to images of any size, as `tapeline predict` does and with its very bits.
+
+    Args:
+        path: A model file; a run, whose best weights are preferred; or a study, whose folds are averaged.
+        model: The function that made the module, if the run was given one. A model file never loads code.
+        device: Where to compute.
+        precision: float32, bfloat16, float16 or mixed.
+        tile: A tile's size, for each axis or one for all. By default it is the largest that the memory allows.
+        memory_mib: For one image, its results and the work on it.
+        average_flips: Averages over the mirror images that training used.
+        probabilities: Also gives each class's probability.
+        portable_bits: On CUDA, gives the CPU's very results.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        model: ModelFactory | None = None,
+        *,
+        device: str = "cpu",
+        precision: str = "float32",
+        tile: Sizes | None = None,
+        memory_mib: int = 1536,
+        average_flips: bool = False,
+        probabilities: bool = False,
+        portable_bits: bool = False,
+    ) -> None:
+        self._path, self._model, self._probabilities = Path(path).absolute(), model, probabilities
+        with passing(model=model):
+            self._predictor = _core.make_predictor(
+                os.fspath(path),
+                device,
+                precision,
+                as_list(tile),
+                memory_mib,
+                average_flips,
+                probabilities,
+                portable_bits,
+            )
+        options = _model_options(self._path)
+        self._dims, self._channels = int(options["dims"]), int(options["in_channels"])
+        self._one_at_a_time = threading.Lock()
+        self._options: dict[str, Any] = {
+            "device": device,
+            "precision": precision,
+            "tile": "x".join(map(str, as_list(tile))) or None,
+            "memory": memory_mib,
+            "average_flips": average_flips,
+            "portable_bits": portable_bits,
+        }
+
+    def predict(self, image: Any) -> Prediction:
+        """Predicts an array in its file's own units, an `Image`, or a file. A 2-D model takes stacks by frames."""
+        with self._one_at_a_time, long_call():
+            if isinstance(image, str | os.PathLike):
+                result, probabilities, warnings = self._predictor.predict_file(os.fspath(image))
+            else:
+                given = as_image(image)
+                axes = given.axes or axes_for_model(given.values.shape, self._dims, self._channels)
+                result, probabilities, warnings = self._predictor.predict(engine_image(given, axes))
+        for text in warnings:
+            warn(text)
+        return Prediction(array_of(result), array_of(probabilities) if self._probabilities else None, warnings)
+
+    def predict_files(
+        self, inputs: PathLike | Sequence[PathLike], out: PathLike, *, progress: bool = True, **options: Any
+    ) -> Any:
+        """Writes a result for each file, and for each image in each folder, and gives the JSON of `tapeline predict`.
+
+        Further keywords are that command's options, such as `objects="cells.csv"`.
+        """
+        paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+        options = self._options | {"out": out, "probabilities": self._probabilities} | options
+        return commands.run("predict", [self._path, *paths], options, self._model, progress)
+
+    def evaluate(
+        self, images: PathLike | Cases, targets: PathLike | None = None, *, progress: bool = True, **options: Any
+    ) -> dict[str, Any]:
+        """Scores the model on folders of images and targets, or on `{name: (image, target)}`, as `tapeline eval` does.
+
+        Further keywords are that command's options, such as `tolerance=2`.
+        """
+        with commands.folders(images, ("images", "targets", "scored"), self._dims) as folders:
+            options = self._options | {"targets": targets} | folders | options
+            return dict(commands.run("eval", [self._path], options, self._model, progress))
