@@ -42,7 +42,6 @@ class Sampling : public ProjectTest {
     add(name, image, image);
   }
 
- private:
   std::unique_ptr<Dataset> dataset_;
 };
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <csignal>
 #include <nlohmann/json.hpp>
+#include <fstream>
 #include <thread>
 
 #include "tests/train/project.h"

@@ -70,7 +70,7 @@ TEST_F(FineTuning, TakesARunsSettingsAndBestWeights) {
   EXPECT_EQ(model_options(load_config(root / "same").model), model_options(load_config(root / "source").model));
 
   EXPECT_THAT(tune("other", {"model.activation=relu"}), HasSubstr("learnt under another model.activation\n"));
-  EXPECT_EQ(load_config(root / "other").model.activation.options, Options());
+  EXPECT_FALSE(load_config(root / "other").model.options.has("activation.negative_slope"));
   EXPECT_THAT([&] { tune("wider", {"model.channels=[4, 9]"}); },
               Refuses("tune.yaml:1: model.init_from", "encoder.1.conv1.weight", "decoder.0.conv1.weight"));
   EXPECT_THAT([&] { tune("none", {"model.init_from=" + (root / "images").string()}); }, Refuses("holds neither"));
@@ -97,7 +97,7 @@ TEST_F(FineTuning, ADenoiserStartsASegmentationAndOtherNumbersGetANote) {
   EXPECT_THAT(tune("masks", {"data.normalize={mean: 0, std: 1}"}),
               AllOf(HasSubstr("1 outputs for regression"), HasSubstr("another data.normalize")));
   EXPECT_THAT(tune("again", {"data={task: regression, normalize: {mean: 100, std: 50}}"}), Not(HasSubstr("another")));
-  EXPECT_TRUE(load_config(root / "again").model.add_input);
+  EXPECT_TRUE(load_config(root / "again").model.options.flag("add_input"));
 }
 
 TEST_F(FineTuning, AdaptsTheFirstConvolutionToOtherChannels) {
@@ -222,7 +222,7 @@ TEST_F(NnUNet, PatchesAndTilesFollowEachAxissStride) {
   write_data(std::vector<Shape>(4, {3, 9, 200}));
   const Strings settings = kThickSlices + Strings{"data.axes=stored", "train={steps: 2, batch_size: 1}"};
   run("run", settings);
-  EXPECT_EQ(load_config(root / "run").data.patch, (Shape{3, 12, 204}));
+  EXPECT_EQ(Config(load_config(root / "run")).data.patch, (Shape{3, 12, 204}));
   const auto probabilities = [&](const Shape& tile) {
     return Predictor(root / "run", {.tile = tile, .probabilities = true})
         .predict(root / "images/0.nii")

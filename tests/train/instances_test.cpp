@@ -136,7 +136,7 @@ TEST_F(Instances, TrainsPredictsAcrossTilesAndWritesTheTable) {
   EXPECT_GT(result.best.value().score, 0.9);
   EXPECT_THAT(read_file(root / "run/report.html"), HasSubstr("data:image/png"));
   EXPECT_EQ(recorder.warnings.find("mask"), std::string::npos) << recorder.warnings;
-  EXPECT_EQ(load_config(root / "run").data.task, ImageTaskKind::Instances);
+  EXPECT_EQ(Config(load_config(root / "run")).data.task, ImageTaskKind::Instances);
 
   const auto [image, truth] = make_cluster({96, 104}, 9);
   const Image tiled = Predictor(root / "run", {.tile = {32}}).predict(image).result;

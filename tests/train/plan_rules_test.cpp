@@ -31,7 +31,7 @@ double pixels_of_step(const Config& config) {
 }
 
 Costs steady_costs(const Config& config, bool /*rough*/) {
-  const double width = config.model.type == "unet" ? static_cast<double>(config.model.channels[0]) / 16 : 2;
+  const double width = config.model.type == "unet" ? static_cast<double>(unet_of(config).channels[0]) / 16 : 2;
   return {.start = 2, .step = 2e-6 * pixels_of_step(config) * std::pow(width, 1.5), .validation = 1, .threads = 2};
 }
 
@@ -71,7 +71,7 @@ TEST(PlanRules, AnyDataGetsAValidConfigThatFillsItsTime) {
     EXPECT_NEAR((2 + validations + steps * steady_costs(config, false).step) / 60 / minutes, 1, 0.03);
     EXPECT_THAT(text, testing::Not(HasSubstr(": auto")));
     Shape total = Shape::filled(config.data.patch.size(), 1);
-    for (const Shape& stride : config.model.strides) {
+    for (const Shape& stride : unet_of(config).strides) {
       for (int axis = 0; axis < total.size(); ++axis) total[axis] *= stride[stride.size() == 1 ? 0 : axis];
     }
     for (int axis = 0; axis < total.size(); ++axis) EXPECT_EQ(config.data.patch[axis] % total[axis], 0);
@@ -83,7 +83,7 @@ TEST(PlanRules, AnyDataGetsAValidConfigThatFillsItsTime) {
 
 TEST(PlanRules, MoreTimeBuysWidthPixelsAndSteps) {
   const Config brief = planned(pictures(), 2), ample = planned(pictures(), 600);
-  EXPECT_GT(ample.model.channels[0], brief.model.channels[0]);
+  EXPECT_GT(unet_of(ample).channels[0], unet_of(brief).channels[0]);
   EXPECT_GT(pixels_of_step(ample), pixels_of_step(brief));
   EXPECT_GT(ample.train.steps, brief.train.steps);
   EXPECT_LT(ample.optimizer.options.number("lr"), brief.optimizer.options.number("lr"));
@@ -96,10 +96,10 @@ TEST(PlanRules, ThickSlicesArePooledAndMixedLate) {
   facts.spacing = {4, 1, 1};
   facts.thickness = {2, 8, 8};
   const Config config = planned(facts, 30);
-  EXPECT_EQ(config.model.strides.at(0), (Shape{1, 2, 2}));
-  EXPECT_EQ(config.model.strides.at(1), (Shape{1, 2, 2}));
-  EXPECT_EQ(config.model.kernels.at(0), (Shape{1, 3, 3}));
-  EXPECT_EQ(config.model.kernels.at(2), Shape{3});
+  EXPECT_EQ(unet_of(config).strides.at(0), (Shape{1, 2, 2}));
+  EXPECT_EQ(unet_of(config).strides.at(1), (Shape{1, 2, 2}));
+  EXPECT_EQ(unet_of(config).kernels.at(0), (Shape{1, 3, 3}));
+  EXPECT_EQ(unet_of(config).kernels.at(2), Shape{3});
   EXPECT_LT(2 * config.data.patch[0], config.data.patch[1]);
   EXPECT_EQ(config.data.augment.rotate, 0);
 
@@ -124,7 +124,7 @@ TEST(PlanRules, SidedClassesAreNotMirroredAndSeeFurther) {
   facts.has_twins[2] = facts.is_sided[2] = true;
   const Config sided = planned(facts, 10);
   EXPECT_FALSE(sided.data.augment.flip || sided.data.augment.flip_width || sided.data.augment.rotate90);
-  EXPECT_GT(sided.model.channels.size(), plain.model.channels.size());
+  EXPECT_GT(unet_of(sided).channels.size(), unet_of(plain).channels.size());
   EXPECT_EQ(sided.data.patch[1], 512);
   facts = volumes();
   EXPECT_TRUE(planned(facts, 10).data.augment.flip_width);
@@ -199,8 +199,8 @@ TEST(PlanRules, KeepsWhatIsGivenAndFitsTheRestToIt) {
   const Config config = planned(volumes(), 10,
                                 {"model.channels=[8, 12]", "data.patch=[20, 40, 40]", "loss=focal", "optimizer=sgd",
                                  "data.augment={flip_width: false}", "train.steps=70", "data.val=0.3", "seed=5"});
-  EXPECT_THAT(config.model.channels, ElementsAre(8, 12));
-  EXPECT_EQ(config.model.strides.size(), 1);
+  EXPECT_THAT(unet_of(config).channels, ElementsAre(8, 12));
+  EXPECT_EQ(unet_of(config).strides.size(), 1);
   EXPECT_EQ(config.data.patch, (Shape{20, 40, 40}));
   ASSERT_EQ(config.loss.size(), 1);
   EXPECT_EQ(config.loss[0].type, "focal");

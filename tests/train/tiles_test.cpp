@@ -4,7 +4,6 @@
 
 #include <numeric>
 
-#include "framework/tensor/settings.h"
 #include "tests/train/project.h"
 #include "train/imaging/predict/inference.h"
 #include "train/imaging/predict/mosaic.h"

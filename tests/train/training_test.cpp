@@ -6,6 +6,7 @@
 
 #include "tests/train/project.h"
 #include "train/loop/learner.h"
+#include "train/run/open_files.h"
 
 namespace tapeline {
 namespace {
