@@ -117,7 +117,7 @@ TEST_F(Memory, WhatCannotFitIsRefusedWithSettingsThatDo) {
   const std::string large = refusal({"data.patch=[16384, 16384]"});
   EXPECT_LT(planned({after(large, "train.micro_batch_size=", ' '), after(large, "data.patch=", '\'')}).at("peak_bytes"),
             kLimit);
-  EXPECT_THAT(refusal({"model.channels=[60000, 60000]"}), HasSubstr("fewer model.channels"));
+  EXPECT_THAT(refusal({"model.channels=[60000, 60000]"}), HasSubstr("a smaller model"));
 }
 
 TEST_F(Memory, TheCacheShrinksToWhatTheLimitLeaves) {

@@ -156,9 +156,9 @@ TEST_F(Truth, VerifyJudgesTheRecordAndTheLoggedLoss) {
     replace_file(folder.record, own);
     return difference;
   };
-  EXPECT_THAT(difference_with("/best/val/dice", 0.999), HasSubstr("run.json has 0.999"));
+  EXPECT_THAT(difference_with("/best/val/dice", 0.999), HasSubstr("best.val.dice is 0.999"));
   EXPECT_THAT(difference_with("/fingerprint", "0"), HasSubstr("run.json has 0"));
-  EXPECT_THAT(difference_with("/best", nullptr), HasSubstr("best.safetensors"));
+  EXPECT_THAT(difference_with("/best", nullptr), HasSubstr("best is null"));
   std::string log = read_file(folder.metrics);
   replace_file(folder.metrics, log.insert(log.find("\"loss\":") + 7, "-"));
   EXPECT_EQ(verify_run(folder.path).first_differing_step, 1);

@@ -1,7 +1,6 @@
 // From a tree of YAML to a checked config.
 #include <tapeline/check.h>
 #include <tapeline/files.h>
-#include <tapeline/schedule.h>
 #include <tapeline/text.h>
 
 #include <numeric>
@@ -30,17 +29,6 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 }
 
 std::string last_part(const std::string& key) { return key.substr(key.rfind('.') + 1); }
-
-/// Gives the component each option that its type declares and it lacks, so that a run records them all.
-void fill_defaults(Component& component, const option::Tables& registry) {
-  const option::Table* table = registry.table(component.type);
-  for (size_t index = 0; table != nullptr && index < table->size(); ++index) {
-    const option::Row& row = (*table)[index];
-    const bool is_common = row.name == "dims" || row.name == "in_channels" || row.name == "out_channels";
-    if (const auto value = row.variable.get(); value && !is_common && !component.options.has(row.name))
-      component.options.set(row.name, *value);
-  }
-}
 
 /// The sections of a tree that are not the trainer's.
 YamlNode task_sections(YamlNode root) {
@@ -185,8 +173,6 @@ class Reader {
   }
 
   void finish() {
-    fill_defaults(config_.model, models());
-    fill_defaults(config_.schedule, schedules());
     if (!task_) return;
     const std::vector<LossTerm> usual = task_->default_loss();
     require(config_.loss.empty() || !usual.empty(), "loss", "is given, but the task has a loss of its own");
@@ -279,7 +265,7 @@ RunConfig load_config(const std::filesystem::path& path, const std::vector<std::
 }
 
 RunConfig validated(const RunConfig& config) {
-  RunConfig own = config;
+  RunConfig own = config::with_defaults(config);
   config::YamlNode root = config::expanded(config::tree_of(config::schema(own, nullptr, {})));
   merge(root, config.task_settings);
   config::Reader reader;

@@ -36,6 +36,16 @@ void add_options(Table& t, Component& component, const Tables& registry, const s
   }
 }
 
+void fill_defaults(Component& component, const option::Tables& registry) {
+  const option::Table* table = registry.table(component.type);
+  for (size_t index = 0; table != nullptr && index < table->size(); ++index) {
+    const option::Row& row = (*table)[index];
+    const bool is_common = row.name == "dims" || row.name == "in_channels" || row.name == "out_channels";
+    if (const auto value = row.variable.get(); value && !is_common && !component.options.has(row.name))
+      component.options.set(row.name, *value);
+  }
+}
+
 void add_run(Table& t, RunConfig& c) {
   t.add("seed", or_unset(c.seed, "auto", seed(c.seed)),
         "Fixes every random choice. auto: 0, or a fresh seed if not `deterministic`");
@@ -159,8 +169,14 @@ std::vector<Setting> schema(RunConfig& config, Task* task, const YamlNode& writt
   return std::move(table.settings);
 }
 
+RunConfig with_defaults(RunConfig config) {
+  fill_defaults(config.model, models());
+  fill_defaults(config.schedule, schedules());
+  return config;
+}
+
 BoundConfig::BoundConfig(RunConfig given)
-    : config(std::move(given)),
+    : config(with_defaults(std::move(given))),
       task(tasks().has(config.task) ? read_task(config) : nullptr),
       settings(schema(config, task.get(), config.task_settings)) {}
 
@@ -196,7 +212,9 @@ std::string short_form_key(const std::string& section) {
 }  // namespace tapeline::config
 
 tapeline::Options tapeline::model_options(const ModelConfig& model) {
-  Options options = model.options;
+  Component filled = model;
+  config::fill_defaults(filled, models());
+  Options& options = filled.options;
   options.set("dims", model.dims);
   if (model.in_channels) options.set("in_channels", *model.in_channels);
   if (model.out_channels) options.set("out_channels", *model.out_channels);

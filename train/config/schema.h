@@ -10,6 +10,9 @@ namespace tapeline::config {
 /// which there are, and for the task, `written` does.
 std::vector<Setting> schema(RunConfig& config, Task* task, const YamlNode& written);
 
+/// With each option that its model and its schedule declare, so that a run records them all.
+RunConfig with_defaults(RunConfig config);
+
 /// The settings of a config, with a task of their own if its name is registered.
 struct BoundConfig {
   explicit BoundConfig(RunConfig given);

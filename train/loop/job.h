@@ -84,6 +84,9 @@ class ForwardingMonitor : public Monitor {
   void downloaded(int64_t bytes, int64_t total_bytes) override { outer_->downloaded(bytes, total_bytes); }
   int stop_signal() override { return outer_->stop_signal(); }
 
+  /// For a warning about this start alone, which the run is not to keep.
+  Monitor& outer() const { return *outer_; }
+
   std::vector<std::string> warnings;
 
  private:

@@ -112,11 +112,9 @@ void RunWriter::read_previous() {
   }
   previous_ = folder_->read_checkpoint();
   try {
-    const RunRecord record = folder_->read_record();
-    was_finished_ = record.status == RunStatus::Finished;
-    previous_->record.warnings = record.warnings;
+    was_finished_ = folder_->read_record().status == RunStatus::Finished;
   } catch (const InputError& error) {
-    monitor_->warning(fmt::format("{}; going by the checkpoint alone", error.what()));
+    monitor_->outer().warning(fmt::format("{}; going by the checkpoint alone", error.what()));
   }
 }
 
@@ -150,7 +148,7 @@ void RunWriter::adopt_previous() {
   if (!previous_->state) {
     if (was_finished_)
       fail<InputError>("cannot extend the finished run in {}: its checkpoint is gone", path().string());
-    if (record_.step > 0) monitor_->warning(path().string() + " has no checkpoint, so training starts again at step 0");
+    if (record_.step > 0) monitor_->outer().warning(path().string() + " has no checkpoint, so training starts again at step 0");
     record_ = {};
   } else if (record_.provenance.numerics_version != current.numerics_version) {
     monitor_->warning(
@@ -366,6 +364,7 @@ void RunWriter::save() {
   require_finite_weights();
   lock_->require_held();
   log_->sync();
+  gather_warnings();
   folder_->write_checkpoint(job_->config(), record_, learner_->state());
   saved_step_ = record_.step;
   publish();

@@ -105,7 +105,8 @@ std::string to_text(const RunRecord& record, const std::optional<Machine>& machi
   if (!record.error.empty()) json["error"] = record.error;
   json.update(Json(record));
   json.update(Json(record.provenance));
-  if (machine) json.update({{"machine", *machine}, {"val_cases", record.val_cases}, {"warnings", record.warnings}});
+  json["warnings"] = record.warnings;
+  if (machine) json.update({{"machine", *machine}, {"val_cases", record.val_cases}});
   return to_text(json, 2) + "\n";
 }
 

@@ -19,7 +19,7 @@ struct Machine {
   bool portable_bits = false;
 };
 
-/// JSON. A checkpoint goes without the machine, the warnings and the names of cases, so that it does not depend on
+/// JSON. A checkpoint goes without the machine and the names of cases, so that it does not depend on
 /// them.
 std::string to_text(const RunRecord& record, const std::optional<Machine>& machine = {});
 /// Throws an InputError that names `file`.

@@ -145,8 +145,7 @@ void check_image_keys(const TrainerConfig& c, DataConfig& d, bool needs_targets,
   if (const auto* val = std::get_if<Folders>(&d.val)) require_cases(*val, "data.val");
   if (d.spacing && d.spacing->size() == 1) d.spacing->resize(c.model.dims, d.spacing->front());
 
-  const Options& model = c.model.options;
-  if (c.model.type == "unet" && model.has("upsample")) {
+  if (const Options model = model_options(c.model); c.model.type == "unet") {
     require(model.text("upsample") != "cubic" || c.model.dims == 2, "model.upsample",
             "cannot be cubic in 3-D; use linear");
     require(!model.flag("add_input") || !task_rules(d.task).has_masks, "model.add_input",
