@@ -3,6 +3,7 @@
 #include "framework/engine/engine.h"
 
 #include <tapeline/check.h>
+#include <tapeline/text.h>
 
 #include <utility>
 
@@ -43,7 +44,8 @@ Engine& Engine::of(const Device& device) {
     if (engine->device() == device) return *engine;
   }
   if (!device_types().has(device.type)) {
-    fail<InputError>("this build of tapeline has no back end for the device '{}'", device.type);
+    fail<InputError>("this build of tapeline has no back end for the device '{}', only for {}", device.type,
+                     join(device_types().names(), ", "));
   }
   const DeviceType& type = device_types().at(device.type);
   const DeviceStatus status = type.status();

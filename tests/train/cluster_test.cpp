@@ -6,8 +6,8 @@
 
 #include <cmath>
 #include <csignal>
-#include <nlohmann/json.hpp>
 #include <fstream>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "tests/train/project.h"

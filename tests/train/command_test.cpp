@@ -160,7 +160,7 @@ TEST_F(Commands, PredictSpellsDevicesAndPrecisionsAsAConfigDoes) {
   run("run");
   const Strings predict = {"predict", "run", "images", "--out", "out"};
   EXPECT_EQ(command(predict + Strings{"--device", "CPU", "--precision", "half"}).status, 0);
-  expect_failure(predict + Strings{"--device", "gpu"}, 2, "there is no device 'gpu' (known: cpu");
+  expect_failure(predict + Strings{"--device", "gpu"}, 2, "for the device 'gpu', only for cpu");
   expect_failure(predict + Strings{"--precision", "int8"}, 2, "--precision must be one of float32");
 }
 

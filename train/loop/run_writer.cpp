@@ -148,7 +148,8 @@ void RunWriter::adopt_previous() {
   if (!previous_->state) {
     if (was_finished_)
       fail<InputError>("cannot extend the finished run in {}: its checkpoint is gone", path().string());
-    if (record_.step > 0) monitor_->outer().warning(path().string() + " has no checkpoint, so training starts again at step 0");
+    if (record_.step > 0)
+      monitor_->outer().warning(path().string() + " has no checkpoint, so training starts again at step 0");
     record_ = {};
   } else if (record_.provenance.numerics_version != current.numerics_version) {
     monitor_->warning(

@@ -117,10 +117,11 @@ TrainResult train(const RunConfig& config, const TrainOptions& options, Monitor&
   if (group.rank() == 0) {
     if (group.launched() > group.size()) {
       outer_monitor.warning(fmt::format("only {} of {} processes have a micro-batch: lower train.micro_batch_size",
-                                  group.size(), group.launched()));
+                                        group.size(), group.launched()));
     }
     if (const int tasks = Launch::from_environment().unconnected_tasks; tasks > 1) {
-      outer_monitor.warning(fmt::format("each of srun's {} tasks trains alone: to share one run, add --mpi=pmix", tasks));
+      outer_monitor.warning(
+          fmt::format("each of srun's {} tasks trains alone: to share one run, add --mpi=pmix", tasks));
     }
     writer.emplace(options, monitor);
   }
