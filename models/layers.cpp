@@ -1,3 +1,4 @@
+#include <tapeline/autograd.h>
 #include <tapeline/check.h>
 #include <tapeline/layers.h>
 
@@ -71,7 +72,7 @@ Tensor BatchNorm::forward(const Tensor& x) {
     return batch_norm(x, running_mean, running_var, weight, bias, is_training(), momentum_);
   BatchStatistics batch;
   Tensor result = batch_norm_training(x, weight, bias, &batch);
-  if (batch.mean.defined()) {
+  if (batch.mean.defined() && !is_recomputing()) {
     deferred->updates.push_back({running_mean, batch.mean, momentum_});
     deferred->updates.push_back({running_var, batch.unbiased_variance, momentum_});
   }

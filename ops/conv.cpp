@@ -21,14 +21,25 @@ ConvGeometry geometry_of(const Shape& input, const Shape& weight, const Options&
   return geometry;
 }
 
+std::vector<Tensor> run_backward(const Tensor& gradient, const Tensor& x, const Tensor& weight,
+                                 const ConvGeometry& geometry);
+
+// A convolution and its two gradients are each linear in two tensors, and have the other two as their gradients.
+
 Tensor run_forward(const Tensor& x, const Tensor& weight, const ConvGeometry& geometry) {
-  return launch(kConv, {x, weight}, {{geometry.output_shape, x.dtype()}}, Attributes(geometry))[0];
+  Tensor y = launch(kConv, {x, weight}, {{geometry.output_shape, x.dtype()}}, Attributes(geometry))[0];
+  record_gradient(y, {x, weight}, {x, weight}, [geometry](const Tensor& g, const auto& saved, const auto& needed) {
+    return run_backward(g, needed[1] ? saved[0] : Tensor(), needed[0] ? saved[1] : Tensor(), geometry);
+  });
+  return y;
 }
 
 /// The gradient of x if `weight` is defined, and that of the weight if `x` is.
-std::vector<Tensor> run_backward(const Tensor& gradient, const Tensor& x, const Tensor& weight, ConvGeometry geometry) {
-  geometry.of_input = weight.defined();
-  geometry.of_weight = x.defined();
+std::vector<Tensor> run_backward(const Tensor& gradient, const Tensor& x, const Tensor& weight,
+                                 const ConvGeometry& geometry) {
+  ConvGeometry asked = geometry;
+  asked.of_input = weight.defined();
+  asked.of_weight = x.defined();
   std::vector<Tensor> inputs{gradient};
   std::vector<TensorSpec> results;
   for (const auto& [source, shape] : {std::pair(weight, geometry.input_shape), std::pair(x, geometry.weight_shape)}) {
@@ -36,8 +47,22 @@ std::vector<Tensor> run_backward(const Tensor& gradient, const Tensor& x, const 
     inputs.push_back(source);
     results.push_back({shape, gradient.dtype()});
   }
-  const std::vector<Tensor> outputs = launch(kConvBackward, inputs, results, Attributes(geometry));
-  return {geometry.of_input ? outputs.front() : Tensor(), geometry.of_weight ? outputs.back() : Tensor()};
+  const std::vector<Tensor> outputs = launch(kConvBackward, inputs, results, Attributes(asked));
+  if (asked.of_input) {
+    record_gradient(outputs.front(), {gradient, weight}, {gradient, weight},
+                    [geometry](const Tensor& g, const auto& saved, const auto& needed) {
+                      return std::vector{needed[0] ? run_forward(g, saved[1], geometry) : Tensor(),
+                                         needed[1] ? run_backward(saved[0], g, {}, geometry)[1] : Tensor()};
+                    });
+  }
+  if (asked.of_weight) {
+    record_gradient(outputs.back(), {gradient, x}, {gradient, x},
+                    [geometry](const Tensor& g, const auto& saved, const auto& needed) {
+                      return std::vector{needed[0] ? run_forward(saved[1], g, geometry) : Tensor(),
+                                         needed[1] ? run_backward(saved[0], {}, g, geometry)[0] : Tensor()};
+                    });
+  }
+  return {asked.of_input ? outputs.front() : Tensor(), asked.of_weight ? outputs.back() : Tensor()};
 }
 
 /// x and the weight in one dtype, and in the kernels' order of dimensions.
@@ -59,11 +84,7 @@ Tensor with_bias(const Tensor& y, const Tensor& bias) {
 Tensor convolve(Inputs inputs, const Options& options) {
   const auto [x, weight] = kernel_operands(inputs[0], inputs[1]);
   const ConvGeometry geometry = geometry_of(x.shape(), weight.shape(), options);
-  const Tensor y = run_forward(x, weight, geometry);
-  record_gradient(y, {x, weight}, {x, weight}, [geometry](const Tensor& g, const auto& saved, const auto& needed) {
-    return run_backward(g, needed[1] ? saved[0] : Tensor(), needed[0] ? saved[1] : Tensor(), geometry);
-  });
-  return with_bias(y, inputs[2]);
+  return with_bias(run_forward(x, weight, geometry), inputs[2]);
 }
 
 /// From the result's gradient, x and the weight, the gradients of the last two.
@@ -97,13 +118,7 @@ Tensor convolve_transposed(Inputs inputs, const Options& options) {
     TAPELINE_CHECK(shape[dim + 1] > 0, "conv_transpose: the padding {} leaves nothing of the input {}",
                    to_string(options.integers("padding")), to_string(inputs[0].shape()));
   }
-  const ConvGeometry mirrored = geometry_of(shape, weight.shape(), options);
-  const Tensor y = run_backward(x, {}, weight, mirrored)[0];
-  record_gradient(y, {x, weight}, {x, weight}, [mirrored](const Tensor& g, const auto& saved, const auto& needed) {
-    return std::vector{needed[0] ? run_forward(g, saved[1], mirrored) : Tensor(),
-                       needed[1] ? run_backward(saved[0], g, {}, mirrored)[1] : Tensor()};
-  });
-  return with_bias(y, inputs[2]);
+  return with_bias(run_backward(x, {}, weight, geometry_of(shape, weight.shape(), options))[0], inputs[2]);
 }
 
 Options packed(const ConvOptions& given, bool transposed = false) {
@@ -123,11 +138,8 @@ OpDefinition convolution(const char* name, bool transposed) {
 
 const Op& kConv = define_op(convolution("conv", false), convolve);
 const Op& kConvTranspose = define_op(convolution("conv_transpose", true), convolve_transposed);
-const Op& kConvBackward = define_op({.name = "conv_backward",
-                                     .arity = 3,
-                                     .options = packed({}),
-                                     .gradient = no_gradient,
-                                     .composition = conv_gradients});
+const Op& kConvBackward =
+    define_op({.name = "conv_backward", .arity = 3, .options = packed({}), .composition = conv_gradients});
 
 }  // namespace
 

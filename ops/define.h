@@ -34,8 +34,21 @@ inline int64_t whole_number(const Options& options, const std::string& name) {
   return static_cast<int64_t>(std::clamp(value, -0x1p62, 0x1p62));
 }
 
-/// The gradient of an op that has none, and says so in backward.
-inline std::vector<Tensor> no_gradient(const GradientCall& /*call*/) { return {}; }
+/// The place of a text option among its `names`.
+inline int choice(const Options& options, const char* option, std::span<const std::string_view> names) {
+  const auto found = std::ranges::find(names, options.text(option));
+  TAPELINE_CHECK(found != names.end(), "{}: there is no {} '{}'", OpScope::label().name, option, options.text(option));
+  return static_cast<int>(found - names.begin());
+}
+
+inline Chosen as_chosen(const std::vector<Tensor>& results) { return {results[0], results[1]}; }
+
+inline Expr logistic(Arg x) { return 1 / (1 + exp(-x)); }
+
+/// The dtype that a kernel computes in: one that holds the values, and each index below `length`, exactly.
+inline DType exact_dtype(DType values, int64_t length) {
+  return is_wide(values) || length >= 1 << 24 ? DType::Float64 : DType::Float32;
+}
 
 /// The number of classes, as an operand for the formula that reads these floating-point labels. On the CPU, that
 /// formula then fails with an error for a label that is neither a class nor ignored.
@@ -43,8 +56,12 @@ Operand checked_class_count(const Tensor& labels, const LabelRange& range);
 
 // For ops that slide a window over an image.
 
-inline Options pooling_options(const Shape& window = {2}, const Shape& stride = {}, const Shape& padding = {0}) {
-  return {{"window", window}, {"stride", stride}, {"padding", padding}};
+inline Options pooling_options(const Shape& window = {2}, const Shape& stride = {}, const Shape& padding = {0},
+                               Options more = {}) {
+  more.set("window", window);
+  more.set("stride", stride);
+  more.set("padding", padding);
+  return more;
 }
 
 /// Repeats a single value for each of `dims` dimensions.

@@ -19,16 +19,19 @@ Axis axis_of(const Tensor& x, const Options& options) {
   return {normalize_dim(op_name(), whole_number(options, "dim"), x.dim())};
 }
 
-/// The dtype that a kernel computes in: one that holds the values, and each index below `length`, exactly.
-DType exact_dtype(DType values, int64_t length) {
-  return is_wide(values) || length >= 1 << 24 ? DType::Float64 : DType::Float32;
+/// Cuts each dimension that an `expand` made to one element, but for `spared`.
+Tensor without_repeats(Tensor x, int spared = -1) {
+  for (int dim = 0; dim < x.dim(); ++dim) {
+    if (x.strides()[dim] == 0 && dim != spared) x = x.slice(dim, 0, 1);
+  }
+  return x;
 }
 
 Tensor as_numbers(const Tensor& index, DType dtype, int64_t length) {
   TAPELINE_CHECK(!is_floating(index.dtype()) && index.dtype() != DType::Bool, "{}: an index must be integers, not {}",
                  op_name(), to_string(index.dtype()));
   TAPELINE_CHECK(length > 0 || index.numel() == 0, "{}: it cannot index a dimension of size 0", op_name());
-  return index.to(dtype);
+  return without_repeats(index).to(dtype).expand(index.shape());
 }
 
 /// The corner of x that has the index's size in each dimension but `spared`.
@@ -84,17 +87,41 @@ Tensor selection_of(Inputs inputs, const Options& options) {
   return gathered(x.to(exact), index, axis).to(x.dtype());
 }
 
+/// Fills up a `corner` with zeros.
+Tensor filled_up(Tensor part, const Shape& whole) {
+  for (int dim = 0; dim < whole.size(); ++dim) {
+    if (part.size(dim) < whole[dim])
+      part = pad(part.movedim(dim, -1), {0, whole[dim] - part.size(dim)}).movedim(-1, dim);
+  }
+  return part;
+}
+
 Tensor scatter_add_of(Inputs inputs, const Options& options) {
   const Tensor& x = inputs[0];
   const Axis axis = axis_of(x, options);
   const DType dtype = promote(x.dtype(), inputs[2].dtype()), exact = exact_dtype(dtype, x.size(axis.dim));
   const Tensor index = as_numbers(inputs[1], exact, x.size(axis.dim));
-  const Shape reached = corner(x, index, axis.dim).shape();
-  Tensor sums = scattered(corner(inputs[2], index, -1).to(exact), index, axis, x.size(axis.dim));
-  for (int dim = 0; dim < x.dim(); ++dim) {
-    if (reached[dim] < x.size(dim)) sums = pad(sums.movedim(dim, -1), {0, x.size(dim) - reached[dim]}).movedim(-1, dim);
-  }
-  return (x.to(exact) + sums).to(dtype);
+  corner(x, index, axis.dim);
+  const Tensor sums = scattered(corner(inputs[2], index, -1).to(exact), index, axis, x.size(axis.dim));
+  return (x.to(exact) + filled_up(sums, x.shape())).to(dtype);
+}
+
+// Each place learns the number of the last element that goes to it, and then fetches that.
+Tensor scatter_of(Inputs inputs, const Options& options) {
+  const Tensor& x = inputs[0];
+  const Axis axis = axis_of(x, options);
+  const Shape reached = corner(x, inputs[1], axis.dim).shape();
+  const int64_t length = x.size(axis.dim), count = inputs[1].size(axis.dim);
+  const DType dtype = promote(x.dtype(), inputs[2].dtype()), exact = exact_dtype(dtype, std::max(length, count));
+  const Tensor index = without_repeats(as_numbers(inputs[1], exact, length), axis.dim);
+  Shape along = Shape::filled(x.dim(), 1), places = index.shape();
+  along[axis.dim] = count;
+  places[axis.dim] = length;
+  const Tensor numbers = (arange(count, exact, x.device()) + 1).reshape(along).expand(index.shape());
+  const Tensor last = launch(kScatterAdd, {index, numbers}, {{places, exact}}, Attributes(Axis{axis.dim, true}))[0];
+  const Tensor fetched =
+      gathered(corner(inputs[2], inputs[1], -1).to(exact), maximum(last - 1, 0).expand(reached), axis);
+  return where(filled_up(ne(last, 0).expand(reached), x.shape()), filled_up(fetched, x.shape()).to(dtype), x.to(dtype));
 }
 
 Tensor one_hot_of(Inputs inputs, const Options& options) {
@@ -123,6 +150,8 @@ const Op& kGather = define_op({.name = "gather", .arity = 2, .options = {{"dim",
 const Op& kIndexSelect = define_op({.name = "index_select", .arity = 2, .options = {{"dim", 0}}}, selection_of);
 const Op& kScatterAdd = define_op(
     {.name = "scatter_add", .arity = 3, .cast_policy = CastPolicy::Promote, .options = {{"dim", 0}}}, scatter_add_of);
+const Op& kScatter =
+    define_op({.name = "scatter", .arity = 3, .cast_policy = CastPolicy::Promote, .options = {{"dim", 0}}}, scatter_of);
 const Op& kOneHot = define_op({.name = "one_hot", .options = {{"classes", 0}}}, one_hot_of);
 const Op& kCumsum =
     define_op({.name = "cumsum", .cast_policy = CastPolicy::Float32, .options = {{"dim", 0}}}, cumsum_of);
@@ -139,6 +168,10 @@ Tensor gather(const Tensor& x, int dim, const Tensor& index) { return kGather({x
 Tensor index_select(const Tensor& x, int dim, const Tensor& index) { return kIndexSelect({x, index}, {{"dim", dim}}); }
 Tensor one_hot(const Tensor& labels, int64_t classes) { return kOneHot({labels}, {{"classes", classes}}); }
 Tensor cumsum(const Tensor& x, int dim) { return kCumsum({x}, {{"dim", dim}}); }
+
+Tensor scatter(const Tensor& x, int dim, const Tensor& index, const Tensor& source) {
+  return kScatter({x, index, source}, {{"dim", dim}});
+}
 
 Tensor scatter_add(const Tensor& x, int dim, const Tensor& index, const Tensor& source) {
   return kScatterAdd({x, index, source}, {{"dim", dim}});

@@ -1,4 +1,6 @@
-// Ops that only move elements: cat, stack, pad, flip and pixel_shuffle.
+// Ops that only move elements: cat, stack, split, roll, pad, flip and pixel_shuffle.
+
+#include <numeric>
 
 #include "ops/define.h"
 
@@ -35,6 +37,71 @@ Tensor concatenate(Inputs parts, const Options& options) {
   return result;
 }
 
+/// Views, whose gradients are joined at once. Those of plain slices would each be filled up with zeros and then added.
+std::vector<Tensor> cut(const Tensor& x, int dim, const std::vector<double>& sizes) {
+  const auto is_count = [](double size) { return size >= 0 && size == std::floor(size); };
+  TAPELINE_CHECK(
+      std::ranges::all_of(sizes, is_count) && std::accumulate(sizes.begin(), sizes.end(), 0.0) == x.size(dim),
+      "{}: the sizes do not add up to the {} of dimension {}", OpScope::label().name, x.size(dim), dim);
+  std::vector<Tensor> parts;
+  std::vector<Shape> shapes;
+  int64_t end = 0;
+  for (const double size : sizes) {
+    const int64_t start = std::exchange(end, end + static_cast<int64_t>(size));
+    shapes.push_back(parts.emplace_back(x.detach().slice(dim, start, end)).shape());
+  }
+  record_joint_gradient(parts, {x}, {}, [dim, shapes](std::vector<Tensor> gradients, const auto&, const auto&) {
+    const Tensor any = gradients.back();
+    gradients.resize(shapes.size());
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      if (!gradients[i].defined()) gradients[i] = zeros({}, any.dtype(), any.device()).expand(shapes[i]);
+    }
+    return std::vector{cat(gradients, dim)};
+  });
+  return parts;
+}
+
+int cut_dim(const Tensor& x, const Options& options) {
+  return normalize_dim(OpScope::label().name, whole_number(options, "dim"), x.dim());
+}
+
+/// Parts of one size, but for a shorter last one.
+std::vector<double> even_sizes(double length, double size) {
+  TAPELINE_CHECK(size >= 1 || length == 0, "split: it cannot cut parts of size {}", size);
+  std::vector<double> sizes;
+  for (; length > size; length -= size) sizes.push_back(size);
+  sizes.push_back(length);
+  return sizes;
+}
+
+std::vector<Tensor> split_of(Inputs x, const Options& options) {
+  const int dim = cut_dim(x[0], options);
+  const std::vector<double> sizes = options.numbers("sizes");
+  return cut(x[0], dim, sizes.size() == 1 ? even_sizes(static_cast<double>(x[0].size(dim)), sizes[0]) : sizes);
+}
+
+std::vector<Tensor> chunks_of(Inputs x, const Options& options) {
+  const int dim = cut_dim(x[0], options);
+  const int64_t count = whole_number(options, "chunks");
+  TAPELINE_CHECK(count > 0, "chunk: it cannot make {} chunks", count);
+  const auto length = static_cast<double>(x[0].size(dim));
+  return cut(x[0], dim, length == 0 ? std::vector<double>(count) : even_sizes(length, std::ceil(length / count)));
+}
+
+Tensor rolled(Inputs inputs, const Options& options) {
+  const Shape shifts = options.integers("shifts"), dims = options.integers("dims");
+  TAPELINE_CHECK(shifts.size() == std::max(dims.size(), 1), "roll: the shifts {} do not go with the dimensions {}",
+                 to_string(shifts), to_string(dims));
+  Tensor x = dims.empty() ? inputs[0].flatten() : inputs[0];
+  for (int i = 0; i < shifts.size(); ++i) {
+    const int dim = dims.empty() ? 0 : normalize_dim("roll", dims[i], x.dim());
+    const int64_t size = x.size(dim), wrapped = size == 0 ? 0 : (shifts[i] % size + size) % size;
+    const std::vector<Tensor> parts = cut(x, dim, {static_cast<double>(size - wrapped), static_cast<double>(wrapped)});
+    x = cat({parts[1], parts[0]}, dim);
+  }
+  return x.reshape(inputs[0].shape());
+}
+
 constexpr std::array<std::string_view, 3> kPadModes{"constant", "reflect", "replicate"};
 
 /// What padding puts before or after x.
@@ -53,8 +120,7 @@ Tensor border_of(const Tensor& x, int dim, int64_t width, bool after, PadMode mo
 Tensor padded(Inputs inputs, const Options& options) {
   const Tensor& x = inputs[0];
   const Shape amounts = options.integers("amounts");
-  const auto* name = std::ranges::find(kPadModes, options.text("mode"));
-  TAPELINE_CHECK(name != kPadModes.end(), "pad: there is no mode '{}'", options.text("mode"));
+  const auto mode = PadMode(choice(options, "mode", kPadModes));
   Tensor result = x;
   TAPELINE_CHECK(amounts.size() % 2 == 0 && amounts.size() <= 2 * x.dim(),
                  "pad: {} are not pairs of amounts for the shape {}", to_string(amounts), to_string(x.shape()));
@@ -67,7 +133,7 @@ Tensor padded(Inputs inputs, const Options& options) {
     TAPELINE_CHECK(start <= end, "pad: {} crops more than the shape {} has", to_string(amounts), to_string(x.shape()));
     const Tensor kept = end - start < x.size(dim) ? result.slice(dim, start, end) : result;
     const auto border = [&](int64_t width, bool is_after) {
-      return border_of(result, dim, width, is_after, PadMode(name - kPadModes.begin()), options.number("value"));
+      return border_of(result, dim, width, is_after, mode, options.number("value"));
     };
     result = before > 0 || after > 0 ? cat({border(before, false), kept, border(after, true)}, dim) : kept;
   }
@@ -120,6 +186,9 @@ Tensor mirrored(Inputs inputs, const Options& options) {
 
 const Op& kCat =
     define_op({.name = "cat", .arity = -1, .cast_policy = CastPolicy::Promote, .options = {{"dim", 0}}}, concatenate);
+const Op& kSplit = define_op({.name = "split", .options = {{"sizes", Shape{1}}, {"dim", 0}}, .composition = split_of});
+const Op& kChunk = define_op({.name = "chunk", .options = {{"chunks", 2}, {"dim", 0}}, .composition = chunks_of});
+const Op& kRoll = define_op({.name = "roll", .options = {{"shifts", Shape{0}}, {"dims", Shape()}}}, rolled);
 const Op& kPad =
     define_op({.name = "pad", .options = {{"amounts", Shape()}, {"value", 0}, {"mode", "constant"}}}, padded);
 const Op& kPixelShuffle =
@@ -137,6 +206,20 @@ Tensor stack(const std::vector<Tensor>& tensors, int dim) {
   parts.reserve(tensors.size());
   for (const Tensor& tensor : tensors) parts.push_back(tensor.unsqueeze(dim));
   return cat(parts, dim);
+}
+
+std::vector<Tensor> split(const Tensor& x, int64_t size, int dim) { return split(x, std::vector{size}, dim); }
+
+std::vector<Tensor> split(const Tensor& x, const std::vector<int64_t>& sizes, int dim) {
+  return kSplit.call({x}, {{"sizes", std::vector<double>(sizes.begin(), sizes.end())}, {"dim", dim}});
+}
+
+std::vector<Tensor> chunk(const Tensor& x, int64_t chunks, int dim) {
+  return kChunk.call({x}, {{"chunks", chunks}, {"dim", dim}});
+}
+
+Tensor roll(const Tensor& x, const Shape& shifts, const Shape& dims) {
+  return kRoll({x}, {{"shifts", shifts}, {"dims", dims}});
 }
 
 Tensor pad(const Tensor& x, const Shape& amounts, double value) {

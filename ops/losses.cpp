@@ -32,7 +32,7 @@ struct Classes {
                    to_string(logits.shape()), to_string(labels.shape()));
     const DType dtype = accumulator_dtype(logits.dtype());
     const Tensor label = labels.detach().to(DType::Float32).unsqueeze(1);
-    along_classes = Shape::filled(logits.dim(), 1);
+    Shape along_classes = Shape::filled(logits.dim(), 1);
     along_classes[1] = logits.size(1);
     // With one plane for each class, the steps across classes run on long vectors.
     planar_logits = logits.contiguous().to(dtype);
@@ -47,7 +47,6 @@ struct Classes {
   /// The value of each pixel's own class.
   Tensor pick(const Tensor& values) const { return sum(where(one_hot, values, 0), {1}, true); }
 
-  Shape along_classes;
   Tensor planar_logits;
   /// Bool, [N, C, ...].
   Tensor one_hot;
@@ -82,17 +81,36 @@ Tensor l1_of(Inputs inputs, const Options& /*options*/) {
 }
 
 Tensor cross_entropy_of(Inputs inputs, const Options& options) {
-  const Tensor &logits = inputs[0], &class_weights = inputs[2];
-  const Classes classes(logits, inputs[1], whole_number(options, "ignore_index"));
-  Tensor weights = classes.scored;
-  if (class_weights.defined()) {
-    if (class_weights.shape() != Shape{logits.size(1)}) {
+  const Tensor &logits = inputs[0], &target = inputs[1];
+  const double smoothing = options.number("label_smoothing");
+  TAPELINE_CHECK(smoothing >= 0 && smoothing <= 1, "cross_entropy: the label_smoothing {} is not from 0 to 1",
+                 smoothing);
+  const auto by_class = [&](DType dtype) {
+    if (inputs[2].shape() != Shape{logits.size(1)}) {
       fail<InputError>("cross_entropy: there are {} classes, but class_weights has the shape {}", logits.size(1),
-                       to_string(class_weights.shape()));
+                       to_string(inputs[2].shape()));
     }
-    weights = weights * classes.pick(class_weights.detach().to(weights.dtype()).reshape(classes.along_classes));
+    Shape along = Shape::filled(logits.dim(), 1);
+    along[1] = logits.size(1);
+    return inputs[2].detach().to(dtype).reshape(along);
+  };
+  const auto weighted = [&](const Tensor& x) { return inputs[2].defined() ? x * by_class(x.dtype()) : x; };
+  if (logits.dim() >= 2 && target.shape() == logits.shape() && is_floating(target.dtype())) {
+    const Tensor log_p = log_softmax(logits.contiguous().to(accumulator_dtype(logits.dtype())), 1);
+    const Tensor smoothed = target.to(log_p.dtype()) * (1 - smoothing) + smoothing / logits.size(1);
+    const Tensor terms = sum(weighted(log_p) * smoothed, {1});
+    return (-sum(terms) / std::max<int64_t>(terms.numel(), 1)).to(logits.dtype());
   }
-  return weighted_mean(-classes.pick(log_softmax(classes.planar_logits, 1)), weights).to(logits.dtype());
+  const Classes classes(logits, target, whole_number(options, "ignore_index"));
+  Tensor weights = classes.scored;
+  if (inputs[2].defined()) weights = weights * classes.pick(by_class(weights.dtype()));
+  const Tensor log_p = log_softmax(classes.planar_logits, 1);
+  Tensor loss = weighted_mean(-classes.pick(log_p), weights);
+  if (smoothing > 0) {
+    const Tensor total = sum(weights), spread = sum(where(classes.scored, weighted(log_p), 0));
+    loss = loss * (1 - smoothing) - spread / where(total, total, 1) * (smoothing / logits.size(1));
+  }
+  return loss.to(logits.dtype());
 }
 
 Tensor focal_of(Inputs inputs, const Options& options) {
@@ -126,7 +144,8 @@ OpDefinition loss_op(const char* name, int arity, int values, const Options& opt
           .autocast_inputs = values};
 }
 
-const Op& kCrossEntropy = define_op(loss_op("cross_entropy", 3, 1, {{"ignore_index", kIgnoreIndex}}), cross_entropy_of);
+const Op& kCrossEntropy = define_op(
+    loss_op("cross_entropy", 3, 1, {{"ignore_index", kIgnoreIndex}, {"label_smoothing", 0}}), cross_entropy_of);
 const Op& kFocal = define_op(loss_op("focal", 2, 1, {{"gamma", 2}, {"ignore_index", kIgnoreIndex}}), focal_of);
 const Op& kDice = define_op(loss_op("dice", 2, 1, {{"ignore_index", kIgnoreIndex}}), dice_of);
 const Op& kMse = define_op(loss_op("mse", 3, 2), mse_of);
@@ -158,8 +177,11 @@ const Tensor& labels_of(const LossInput& input, const Op& op) {
 
 struct CrossEntropyOptions {
   std::optional<std::vector<double>> class_weights;
+  double label_smoothing = 0;
   option::Table table() {
-    return {{"class_weights", &class_weights, option::list_of(option::number()), "one for each class; 1 unless given"}};
+    return {{"class_weights", &class_weights, option::list_of(option::number()), "one for each class; 1 unless given"},
+            {"label_smoothing", &label_smoothing, option::number({0, 1}),
+             "the share of a label that is spread over all classes"}};
   }
 };
 
@@ -170,10 +192,12 @@ struct FocalOptions {
 
 Loss make_cross_entropy(const CrossEntropyOptions& options) {
   const std::vector<double> weights = options.class_weights.value_or(std::vector<double>());
-  return [weights = std::vector<float>(weights.begin(), weights.end())](const LossInput& input) {
+  return [weights = std::vector<float>(weights.begin(), weights.end()),
+          smoothing = options.label_smoothing](const LossInput& input) {
     const Shape shape{static_cast<int64_t>(weights.size())};
     return cross_entropy(input.prediction, labels_of(input, kCrossEntropy),
-                         weights.empty() ? Tensor() : Tensor::from(weights, shape, input.prediction.device()));
+                         weights.empty() ? Tensor() : Tensor::from(weights, shape, input.prediction.device()),
+                         kIgnoreIndex, smoothing);
   };
 }
 
@@ -198,8 +222,10 @@ void add_built_in(Registry<LossFactory>& registry, const char* name, Make make) 
 
 }  // namespace
 
-Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const Tensor& class_weights, int64_t ignore_index) {
-  return kCrossEntropy({logits, labels, class_weights}, {{"ignore_index", ignore_index}});
+Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const Tensor& class_weights, int64_t ignore_index,
+                     double label_smoothing) {
+  return kCrossEntropy({logits, labels, class_weights},
+                       {{"ignore_index", ignore_index}, {"label_smoothing", label_smoothing}});
 }
 
 Tensor focal_loss(const Tensor& logits, const Tensor& labels, double gamma, int64_t ignore_index) {

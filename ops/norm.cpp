@@ -17,7 +17,7 @@ struct Population {
     for (const int64_t dim : dims) count *= static_cast<double>(x.shape()[dim]);
   }
 
-  Tensor sum(const Tensor& x) const { return reduce(x, dims, Primitive::Add, accumulator_dtype(x.dtype())); }
+  Tensor sum(const Tensor& x) const { return taped_sum(x, dims, accumulator_dtype(x.dtype())); }
 
   /// Gives each channel its group's mean.
   Tensor pooled(const Tensor& per_channel) const {
@@ -63,21 +63,27 @@ Moments moments_of(const Tensor& x, const Population& population) {
 
 Operand or_number(const Tensor& tensor, double number) { return tensor.defined() ? Operand(tensor) : number; }
 
-std::vector<Tensor> normalize_gradient(const Tensor& g, const std::vector<Tensor>& saved,
-                                       const Population& population) {
-  const Tensor &x = saved[0], &mean = saved[1], &inverse_spread = saved[2], &gain = saved[3];
+std::vector<Tensor> normalize_gradient(const Tensor& g, std::vector<Tensor> saved, const Population& population,
+                                       double eps) {
+  Tensor &x = saved[0], &mean = saved[1], &inverse_spread = saved[2], &gain = saved[3];
   const Operand weight = or_number(saved[4], 1);
+  if (grad_enabled()) {  // A second derivative has to know how the statistics follow from x.
+    const auto average = [&](const Tensor& of) { return population.pooled(population.sum(of)) / population.count; };
+    mean = in_place_of(average(x), mean);
+    inverse_spread = in_place_of(1 / sqrt(average(square(x - mean)) + eps), inverse_spread);
+    gain = in_place_of(inverse_spread * weight, gain);
+  }
   const Tensor plain = population.sum(g);
   const Tensor centred =
-      population.sum(map({x, mean, g}, mean.dtype(), [](Arg x, Arg mean, Arg g) { return (x - mean) * g; }));
+      population.sum(taped_map({x, mean, g}, mean.dtype(), [](Arg x, Arg mean, Arg g) { return (x - mean) * g; }));
   const Tensor constant = population.pooled(plain * weight) * inverse_spread / -population.count;
   const Tensor slope =
-      map({population.pooled(centred * weight), inverse_spread, population.count}, mean.dtype(),
-          [](Arg centred, Arg inverse, Arg n) { return -(centred * inverse) * inverse * inverse / n; });
-  const Tensor input_gradient = map({x, mean, g, gain, slope, constant}, x.dtype(),
-                                    [](Arg x, Arg mean, Arg g, Arg gain, Arg slope, Arg constant) {
-                                      return fma(g, gain, fma(x - mean, slope, constant));
-                                    });
+      taped_map({population.pooled(centred * weight), inverse_spread, population.count}, mean.dtype(),
+                [](Arg centred, Arg inverse, Arg n) { return -(centred * inverse) * inverse * inverse / n; });
+  const Tensor input_gradient = taped_map({x, mean, g, gain, slope, constant}, x.dtype(),
+                                          [](Arg x, Arg mean, Arg g, Arg gain, Arg slope, Arg constant) {
+                                            return fma(g, gain, fma(x - mean, slope, constant));
+                                          });
   return {input_gradient, centred * inverse_spread, plain};
 }
 
@@ -96,8 +102,8 @@ Tensor normalize(const Tensor& x, const Population& population, const Tensor& we
   Tensor result = map({x, moments.mean, gain, or_number(bias, 0)}, x.dtype(),
                       [](Arg x, Arg mean, Arg gain, Arg bias) { return fma(x - mean, gain, bias); });
   record_gradient(result, {x, weight, bias}, {x, moments.mean, inverse_spread, gain, weight},
-                  [population](const Tensor& g, const auto& saved, const auto&) {
-                    return normalize_gradient(g, saved, population);
+                  [population, eps](const Tensor& g, const auto& saved, const auto&) {
+                    return normalize_gradient(g, saved, population, eps);
                   });
   if (used != nullptr) *used = moments;
   return result;
@@ -153,6 +159,7 @@ std::vector<Tensor> by_batch(Inputs inputs, const Options& options) {
     if (x.numel() == 0) return {y, Tensor(), Tensor()};
     const double count = static_cast<double>(x.numel()) / static_cast<double>(x.size(1));
     const Tensor batch_mean = batch.mean.flatten(), unbiased = (batch.variance * (count / (count - 1))).flatten();
+    if (is_recomputing()) return {y, batch_mean, unbiased};
     if (mean.defined()) lerp(running_mean, batch_mean, options.number("momentum"), running_mean);
     if (variance.defined()) lerp(running_var, unbiased, options.number("momentum"), running_var);
     return {y, batch_mean, unbiased};

@@ -38,6 +38,28 @@ Tensor uniform(const Shape& shape, const Device& device) {
   return kUniform({varying_upload(draw_key)}, {{"shape", shape}});
 }
 
+/// `mask` is the shape of the draws.
+Tensor dropped(Tensor x, const Shape& mask, double probability, bool training) {
+  TAPELINE_CHECK(probability >= 0 && probability <= 1, "dropout: the probability {} is not from 0 to 1", probability);
+  if (!training || probability == 0) return x;
+  const OpScope scope(kDropout, {&x});
+  // Always in the order in which activations usually lie, so that the mask does not depend on how x does.
+  const Shape order = channels_last_order(x.dim());
+  const Tensor draws =
+      uniform(Layout::dense(mask, x.dtype()).permuted(order).shape, x.device()).permute(inverse_order(order));
+  return kDropout({x, ge(draws, probability), probability < 1 ? 1 / (1 - probability) : 0.0});
+}
+
+Tensor dropped_channels(Inputs inputs, const Options& options) {
+  Shape mask = inputs[0].shape();
+  TAPELINE_CHECK(mask.size() >= 2, "feature_dropout: the input {} is not [N, C, ...]", to_string(mask));
+  std::fill(mask.begin() + 2, mask.end(), 1);
+  return dropped(inputs[0], mask, options.number("p"), options.flag("training"));
+}
+
+const Op& kFeatureDropout =
+    define_op({.name = "feature_dropout", .options = {{"p", 0.5}, {"training", true}}}, dropped_channels);
+
 }  // namespace
 
 Tensor rand(const Shape& shape, DType dtype, const Device& device) {
@@ -56,14 +78,11 @@ Tensor randn(const Shape& shape, DType dtype, const Device& device) {
 }
 
 Tensor dropout(const Tensor& x, double probability, bool training) {
-  TAPELINE_CHECK(probability >= 0 && probability <= 1, "dropout: the probability {} is not from 0 to 1", probability);
-  if (!training || probability == 0) return x;
-  Tensor input = x;
-  const OpScope scope(kDropout, {&input});
-  // Always in the order in which activations usually lie, so that the mask does not depend on how x does.
-  const Shape order = channels_last_order(x.dim());
-  const Tensor draws = uniform(layout_of(x).permuted(order).shape, x.device()).permute(inverse_order(order));
-  return kDropout({input, ge(draws, probability), probability < 1 ? 1 / (1 - probability) : 0.0});
+  return dropped(x, x.shape(), probability, training);
+}
+
+Tensor feature_dropout(const Tensor& x, double probability, bool training) {
+  return kFeatureDropout({x}, {{"p", probability}, {"training", training}});
 }
 
 }  // namespace tapeline

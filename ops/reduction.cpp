@@ -40,11 +40,7 @@ struct Reduced {
 };
 
 Tensor total(const Tensor& x, const Shape& dims) {
-  Tensor result = reduce(x, dims, Primitive::Add, is_floating(x.dtype()) ? x.dtype() : DType::Int64);
-  record_gradient(result, {x}, {}, [shape = x.shape()](const Tensor& g, const auto&, const auto&) {
-    return std::vector{g.expand(shape)};
-  });
-  return result;
+  return taped_sum(x, dims, is_floating(x.dtype()) ? x.dtype() : DType::Int64);
 }
 
 Tensor sum_of(const Reduced& r, const Options& /*options*/) { return r.shaped(total(r.x, r.dims)); }
@@ -56,8 +52,13 @@ Tensor mean_of(const Reduced& r, const Options& /*options*/) {
 Tensor variance_of(const Reduced& r, const Options& options) {
   const Tensor wide = r.widened();
   // A large mean is rounded by more than a small spread can bear, so what is left of it is taken off as well.
-  const Tensor offsets = wide - total(wide.detach(), r.dims) / r.count;
-  const Tensor squares = square(offsets - total(offsets.detach(), r.dims) / r.count);
+  const Tensor offsets = wide.detach() - total(wide.detach(), r.dims) / r.count;
+  const Tensor centred = offsets - total(offsets, r.dims) / r.count, squares = square(centred);
+  // The centred values add up to zero, so the mean plays a part only from the second derivative on.
+  record_gradient(squares, {wide}, {centred, wide}, [dims = r.dims](const Tensor& g, const auto& saved, const auto&) {
+    const Tensor x = grad_enabled() ? in_place_of(saved[1] - mean(saved[1], dims, true), saved[0]) : saved[0];
+    return std::vector{taped_map({x, g}, g.dtype(), [](Arg x, Arg g) { return 2 * x * g; })};
+  });
   return r.shaped((total(squares, r.dims) / std::max(0.0, r.count - options.number("correction"))).to(r.x.dtype()));
 }
 
@@ -69,7 +70,7 @@ Tensor extremum_of(const Reduced& r, const Options& /*options*/) {
     const Tensor chosen = eq(saved[0], saved[1]);
     const Tensor ties = reduce(chosen, dims, Primitive::Add, accumulator_dtype(g.dtype()));
     return std::vector{
-        map({chosen, g, ties}, g.dtype(), [](Arg chosen, Arg g, Arg ties) { return chosen * (g / ties); })};
+        taped_map({chosen, g, ties}, g.dtype(), [](Arg chosen, Arg g, Arg ties) { return chosen * (g / ties); })};
   });
   return r.shaped(result);
 }
@@ -105,8 +106,8 @@ Tensor softmax_of(const Reduced& r, const Options& /*options*/) {
   Tensor y = powers.to(r.x.dtype());
   record_gradient(y, {r.x}, {y}, [dims = r.dims](const Tensor& g, const auto& saved, const auto&) {
     const DType wide = accumulator_dtype(g.dtype());
-    const Tensor dot = reduce(map({saved[0], g}, wide, std::multiplies()), dims, Primitive::Add, wide);
-    return std::vector{map({saved[0], g, dot}, g.dtype(), [](Arg y, Arg g, Arg dot) { return y * (g - dot); })};
+    const Tensor dot = taped_sum(taped_map({saved[0], g}, wide, std::multiplies()), dims, wide);
+    return std::vector{taped_map({saved[0], g, dot}, g.dtype(), [](Arg y, Arg g, Arg dot) { return y * (g - dot); })};
   });
   return y;
 }
@@ -117,8 +118,9 @@ Tensor log_softmax_of(const Reduced& r, const Options& /*options*/) {
   Tensor y = map({r.x, largest, log(total)}, r.x.dtype(),
                  [](Arg x, Arg largest, Arg log_total) { return x - largest - log_total; });
   record_gradient(y, {r.x}, {y}, [dims = r.dims](const Tensor& g, const auto& saved, const auto&) {
-    const Tensor all = reduce(g, dims, Primitive::Add, accumulator_dtype(g.dtype()));
-    return std::vector{map({saved[0], g, all}, g.dtype(), [](Arg y, Arg g, Arg all) { return g - exp(y) * all; })};
+    const Tensor all = taped_sum(g, dims, accumulator_dtype(g.dtype()));
+    return std::vector{
+        taped_map({saved[0], g, all}, g.dtype(), [](Arg y, Arg g, Arg all) { return g - exp(y) * all; })};
   });
   return y;
 }

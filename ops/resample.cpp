@@ -22,9 +22,8 @@ Tensor resampled(const Tensor& x, const Shape& shape, Resampling how) {
 Tensor resized(Inputs inputs, const Options& options) {
   const Tensor x = channels_to_end("upsample", inputs[0]);
   const int dims = x.dim() - 2;
-  const auto* mode = std::ranges::find(kModes, options.text("mode"));
-  TAPELINE_CHECK(mode != kModes.end(), "upsample: there is no mode '{}'", options.text("mode"));
-  Resampling how{UpsampleMode(mode - kModes.begin()), {}, options.flag("align_corners"), options.flag("antialias")};
+  Resampling how{
+      UpsampleMode(choice(options, "mode", kModes)), {}, options.flag("align_corners"), options.flag("antialias")};
   const std::vector<double> factors = options.numbers("scale_factor");
   const Shape size = options.integers("size");
   TAPELINE_CHECK(size.empty() != factors.empty(), "upsample: give either a size or a scale factor");
@@ -52,7 +51,14 @@ Tensor resized(Inputs inputs, const Options& options) {
 Tensor averaged(Inputs inputs, const Options& options) {
   const Tensor x = channels_to_end("avg_pool", inputs[0]);
   const Window window = Window::over("avg_pool", x.shape(), options);
-  return channels_to_front(resampled(x, window.output_shape(x.shape()), {.box = window}));
+  using Divisor = Resampling::Divisor;
+  const double own = options.number("divisor_override");
+  const Divisor divisor = own != 0                            ? Divisor::One
+                          : options.flag("count_include_pad") ? Divisor::Padded
+                                                              : Divisor::Inside;
+  const Tensor y = resampled(own != 0 ? x.to(accumulator_dtype(x.dtype())) : x, window.output_shape(x.shape()),
+                             {.box = window, .divisor = divisor});
+  return channels_to_front(own != 0 ? (y / own).to(x.dtype()) : y);
 }
 
 Tensor adaptively_averaged(Inputs inputs, const Options& options) {
@@ -77,7 +83,11 @@ Options upsample_options(const UpsampleOptions& given) {
 const Op& kResample = define_op({.name = "resample", .options = upsample_options({})}, resized);
 const Op& kUpsample =
     define_op({.name = "upsample", .cast_policy = CastPolicy::Float32, .options = upsample_options({})}, resized);
-const Op& kAvgPool = define_op({.name = "avg_pool", .options = pooling_options()}, averaged);
+const Op& kAvgPool =
+    define_op({.name = "avg_pool",
+               .options = pooling_options(
+                   {2}, {}, {0}, {{"ceil_mode", false}, {"count_include_pad", true}, {"divisor_override", 0}})},
+              averaged);
 const Op& kAdaptiveAvgPool =
     define_op({.name = "adaptive_avg_pool", .options = {{"size", Shape{1}}}}, adaptively_averaged);
 
@@ -87,8 +97,11 @@ Tensor upsample(const Tensor& x, const UpsampleOptions& options) { return kUpsam
 
 Tensor adaptive_avg_pool(const Tensor& x, const Shape& size) { return kAdaptiveAvgPool({x}, {{"size", size}}); }
 
-Tensor avg_pool(const Tensor& x, const Shape& window, const Shape& stride, const Shape& padding) {
-  return kAvgPool({x}, pooling_options(window, stride, padding));
+Tensor avg_pool(const Tensor& x, const Shape& window, const Shape& stride, const Shape& padding, bool ceil_mode,
+                bool count_include_pad, int64_t divisor_override) {
+  const Options more{
+      {"ceil_mode", ceil_mode}, {"count_include_pad", count_include_pad}, {"divisor_override", divisor_override}};
+  return kAvgPool({x}, pooling_options(window, stride, padding, more));
 }
 
 }  // namespace tapeline

@@ -13,7 +13,7 @@ Volume Volume::of(const Shape& shape) {
 }
 
 Window Window::over(std::string_view op, const Shape& input, const Shape& size, const Shape& stride,
-                    const Shape& padding, const Shape& dilation) {
+                    const Shape& padding, const Shape& dilation, bool ceil_mode) {
   const Shape extents = spatial_sizes(input);
   const int dims = extents.size();
   const Shape sizes = for_each_dim(op, "window", size, dims);
@@ -27,17 +27,19 @@ Window Window::over(std::string_view op, const Shape& input, const Shape& size, 
     TAPELINE_CHECK(axis.size > 0 && axis.stride > 0 && axis.dilation > 0 && axis.padding >= 0,
                    "{}: window {}, stride {} and dilation {} must be positive, and padding {} not negative", op,
                    to_string(size), to_string(stride), to_string(dilation), to_string(padding));
-    TAPELINE_CHECK(axis.input + 2 * axis.padding >= axis.span(),
-                   "{}: the window {} is larger than the input's {} with padding {}", op, to_string(sizes),
+    const int64_t room = axis.input + 2 * axis.padding - axis.span() + (ceil_mode ? axis.stride - 1 : 0);
+    TAPELINE_CHECK(room >= 0, "{}: the window {} is larger than the input's {} with padding {}", op, to_string(sizes),
                    to_string(extents), to_string(paddings));
-    axis.output = (axis.input + 2 * axis.padding - axis.span()) / axis.stride + 1;
+    axis.output = room / axis.stride + 1;
+    if (ceil_mode && axis.input_index(axis.output - 1, 0) >= axis.input) --axis.output;
   }
   return window;
 }
 
 Window Window::over(std::string_view op, const Shape& input, const Options& options) {
   const Shape size = options.integers("window"), stride = options.integers("stride");
-  return over(op, input, size, stride.empty() ? size : stride, options.integers("padding"));
+  return over(op, input, size, stride.empty() ? size : stride, options.integers("padding"),
+              options.has("dilation") ? options.integers("dilation") : Shape{1}, options.flag("ceil_mode"));
 }
 
 Shape Window::output_shape(Shape input) const {

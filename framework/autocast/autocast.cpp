@@ -123,6 +123,15 @@ CastPolicy cast_policy(std::string_view op, std::string_view device_type) {
   return policy_of(find_op(op), device_type);
 }
 
+std::function<void()> under_present_autocast(std::function<void()> function) {
+  return [function = std::move(function), present = scopes, casts = casts_next_op] {
+    const ScopedValue same_scopes(scopes, present);
+    const ScopedValue same_casts(casts_next_op, casts);
+    const ScopedValue own_weights(cast_weights, {});
+    function();
+  };
+}
+
 std::optional<CastPolicy> apply_autocast(const Op& op, const std::vector<Tensor*>& inputs) {
   if (scopes.empty()) return std::nullopt;
   std::vector<Tensor*> eligible;

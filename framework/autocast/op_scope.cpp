@@ -9,8 +9,6 @@ namespace tapeline {
 namespace {
 
 thread_local int64_t call_count = 0;
-/// Whether autocast applies to the next op.
-thread_local bool casts = true;
 
 bool leaves_casts_to_parts(const Op& op, const std::vector<Tensor*>& inputs) {
   if (!op.definition().composition || op.definition().is_built_in) return false;
@@ -24,18 +22,18 @@ bool leaves_casts_to_parts(const Op& op, const std::vector<Tensor*>& inputs) {
 
 }  // namespace
 
-OpScope::OpScope(const Op& op, const std::vector<Tensor*>& inputs) : outer_casts_(casts) {
-  const std::optional<CastPolicy> policy = casts ? apply_autocast(op, inputs) : std::nullopt;
-  casts = casts && leaves_casts_to_parts(op, inputs);
+OpScope::OpScope(const Op& op, const std::vector<Tensor*>& inputs) : outer_casts_(casts_next_op) {
+  const std::optional<CastPolicy> policy = casts_next_op ? apply_autocast(op, inputs) : std::nullopt;
+  casts_next_op = casts_next_op && leaves_casts_to_parts(op, inputs);
   if (current_label.name.empty()) enter({op.name(), false, policy});
 }
 
-OpScope::OpScope(std::string_view name, bool is_gradient) : outer_casts_(std::exchange(casts, false)) {
+OpScope::OpScope(std::string_view name, bool is_gradient) : outer_casts_(std::exchange(casts_next_op, false)) {
   if (current_label.name.empty()) enter({name, is_gradient});
 }
 
 OpScope::~OpScope() {
-  casts = outer_casts_;
+  casts_next_op = outer_casts_;
   if (outermost_) current_label = {};
 }
 

@@ -2,6 +2,7 @@
 
 #include <tapeline/autocast.h>
 
+#include <functional>
 #include <vector>
 
 #include <tapeline/graph.h>
@@ -10,6 +11,9 @@ namespace tapeline {
 
 class Op;
 class Tensor;
+
+/// Whether autocast applies to the next op.
+inline thread_local bool casts_next_op = true;
 
 /// One call of an op. The ops that it is made of take its name. They are not autocast, unless it is a user's
 /// composition with the policy Fallthrough.
@@ -33,5 +37,7 @@ class OpScope {
 
 /// Casts the inputs as this thread's autocast state says, and gives the policy if there was one.
 std::optional<CastPolicy> apply_autocast(const Op& op, const std::vector<Tensor*>& inputs);
+/// Makes a function that calls this one under this thread's autocast state as it is now.
+std::function<void()> under_present_autocast(std::function<void()> function);
 
 }  // namespace tapeline

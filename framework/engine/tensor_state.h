@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tapeline/tensor.h>
+#include <tapeline/autograd.h>
 
 #include <tapeline/graph.h>
 
@@ -23,6 +23,8 @@ struct Storage {
   std::shared_ptr<Buffer> buffer;
 };
 
+using GradientHooks = std::vector<std::shared_ptr<GradientHook>>;
+
 struct TensorState {
   std::shared_ptr<Storage> storage;
   Layout layout;
@@ -34,10 +36,13 @@ struct TensorState {
   Tensor grad;
   /// The loss scale that `grad` carries, if any.
   Tensor grad_scale;
+  /// A leaf's. Those of a result are in its origin.
+  GradientHooks hooks;
 
   /// Throws for an undefined tensor.
   [[gnu::visibility("hidden")]] static TensorState& of(const Tensor& tensor);
   [[gnu::visibility("hidden")]] static Tensor make(std::shared_ptr<Storage> storage, const Layout& layout);
+  static std::weak_ptr<TensorState> watch(const Tensor& tensor) { return tensor.state_; }
 };
 
 Engine& engine_of(const Tensor& tensor);

@@ -75,7 +75,7 @@ GradientRule derivative_rule(const OpDefinition& definition, const std::vector<O
     for (size_t i = 0; i < numbers.size(); ++i) {
       if (!needed[i]) continue;
       gradients[i] =
-          map(operands, gradient.dtype(), [&](const Exprs& x) { return derivatives(definition, x, options)[i]; });
+          taped_map(operands, gradient.dtype(), [&](const Exprs& x) { return derivatives(definition, x, options)[i]; });
     }
     return gradients;
   };

@@ -117,7 +117,10 @@ Tensor Tensor::slice(int dim, int64_t start, int64_t end, int64_t step) const {
   return taped_view("slice", *this, layout, as_given, [=, whole = shape()](const Tensor& g) {
     Tensor result = allocate_tensor(Layout::dense(whole, g.dtype(), layout_of(g).memory_order()), engine_of(g));
     copy_into(result, 0, Write::Fresh);
-    result.slice(dim, start, end, step).copy_(g);
+    result.slice(dim, start, end, step).copy_(g.detach());
+    record_gradient(result, {g}, {}, [=](const Tensor& outer, const auto&, const auto&) {
+      return std::vector{outer.slice(dim, start, end, step)};
+    });
     return result;
   });
 }

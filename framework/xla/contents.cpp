@@ -68,7 +68,7 @@ Value placed(const Value& elements, const Layout& walk, int64_t count) {
   if (const std::optional<Slice> found = best_slice(walk, count))
     return spread(reshape(elements, found->sizes), found->whole, found->starts, found->steps);
   return scatter(elements.builder->constant({elements.element, {count}}, {0}), offsets_of(walk, *elements.builder),
-                 elements, false);
+                 elements);
 }
 
 /// The part's value with the view's dimensions in another order.

@@ -211,8 +211,8 @@ Value take(const Value& x, int dim, const Value& indices) {
                           listed(kept), dim, indices.rank(), array_of(sizes)));
 }
 
-Value scatter(const Value& x, const Value& offsets, const Value& updates, bool adds) {
-  const auto combine = [adds](const Values& pair) { return Values{adds ? pair[0] + pair[1] : pair[1]}; };
+Value scatter(const Value& x, const Value& offsets, const Value& updates, std::string_view op) {
+  const auto combine = [op](const Values& pair) { return Values{op.empty() ? pair[1] : emit(op, pair)}; };
   return emit("scatter", {x, offsets, updates}, x,
               fmt::format("scatter_dimension_numbers = #stablehlo.scatter<inserted_window_dims = [0], "
                           "scatter_dims_to_operand_dims = [0], index_vector_dim = {}>",

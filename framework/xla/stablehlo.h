@@ -99,8 +99,8 @@ Value spread(const Value& x, const Shape& shape, const Shape& starts, const Shap
 Value concatenate(const Values& parts, int dim);
 /// Replaces one dimension of x with those of `indices`.
 Value take(const Value& x, int dim, const Value& indices);
-/// Puts each update into the flat x at its offset: added to what is there, or in its place.
-Value scatter(const Value& x, const Value& offsets, const Value& updates, bool adds);
+/// Puts each update into the flat x at its offset: joined by `op` with what is there, or without one in its place.
+Value scatter(const Value& x, const Value& offsets, const Value& updates, std::string_view op = "");
 /// Folds `dims` away with the op "add", "minimum" or "maximum".
 Value reduce(const Value& x, const Shape& dims, std::string_view op);
 

@@ -137,6 +137,40 @@ void add_pointwise_cases(Table& table) {
       unary("tanh", tanh, [](double x) { return std::tanh(x); }),
       unary("silu", silu, [](double x) { return x / (1 + std::exp(-x)); }),
       unary("gelu", gelu, [](double x) { return x * std::erfc(-x / std::sqrt(2.0)) / 2; }),
+      unary("ceil", ceil, [](double x) { return std::ceil(x); }),
+      unary("trunc", trunc, [](double x) { return std::trunc(x); }),
+      unary("round", round, [](double x) { return std::nearbyint(x); }),
+      unary("sign", sign, [](double x) -> double { return (x > 0) - (x < 0); }),
+      unary("rsqrt", rsqrt, [](double x) { return 1 / std::sqrt(x); }, 0.1),
+      unary("expm1", expm1, [](double x) { return std::expm1(x); }),
+      unary("log1p", log1p, [](double x) { return std::log1p(x); }, -0.9),
+      unary("gelu_tanh", gelu_tanh, [](double x) {
+        return x / 2 * (1 + std::tanh(std::sqrt(2 / math::kPi) * (x + 0.044715 * x * x * x)));
+      }),
+      unary("selu", selu, [](double x) { return 1.0507009873554805 * (x > 0 ? x : 1.6732632423543772 * std::expm1(x)); }),
+      unary("mish", mish, [](double x) { return x * std::tanh(std::log1p(std::exp(x))); }),
+      unary("logsigmoid", logsigmoid, [](double x) { return -std::log1p(std::exp(-x)); }),
+      unary("relu6", relu6, [](double x) { return std::clamp(x, 0.0, 6.0); }, -2, 8),
+      unary("hardsigmoid", hardsigmoid, [](double x) { return std::clamp(x / 6 + 0.5, 0.0, 1.0); }),
+      unary("hardswish", hardswish, [](double x) { return x * std::clamp(x / 6 + 0.5, 0.0, 1.0); }),
+      pointwise_case("hardtanh", 1, [](T x) { return hardtanh(x[0], -0.3, 1.1); },
+                     [](V x) { return std::clamp(x[0], -0.3, 1.1); }),
+      pointwise_case("elu", 1, [](T x) { return elu(x[0], 0.7); },
+                     [](V x) { return x[0] > 0 ? x[0] : 0.7 * std::expm1(x[0]); }),
+      pointwise_case("celu", 1, [](T x) { return celu(x[0], 0.7); },
+                     [](V x) { return x[0] > 0 ? x[0] : 0.7 * std::expm1(x[0] / 0.7); }),
+      pointwise_case("softplus", 1, [](T x) { return softplus(x[0], 3, 5); },
+                     [](V x) { return 3 * x[0] > 5 ? x[0] : std::log1p(std::exp(3 * x[0])) / 3; }),
+      {"prelu", [](T x) { return prelu(x[0], x[1]); }, {inputs({{2, 3, 5}, {3}}), inputs({{2, 3, 5}, {1}})},
+       [](A x) { return generate(x[0].shape, [&](Index i) { return at(x[0], i) * (at(x[0], i) > 0 ? 1 : at(x[1], {i[1]})); }); }},
+      {"feature_dropout", [](T x) {
+         const RandomScope scope(test_stream());
+         return feature_dropout(x[0], 0.25);
+       },
+       each_of({{3, 5, 2, 7}}), [](A x) {
+         const Array u = uniform({3, 5, 1, 1});
+         return generate(x[0].shape, [&](Index i) { return at(u, i) < 0.25 ? 0 : at(x[0], i) / 0.75; });
+       }},
       on(DType::UInt8, 2, unary("logical_not", logical_not, [](double x) -> double { return x == 0; })),
       pointwise_case("leaky_relu", 1, [](T x) { return leaky_relu(x[0], 0.2); },
                      [](V x) { return x[0] > 0 ? x[0] : 0.2 * x[0]; }),
@@ -207,6 +241,10 @@ void add_view_cases(Table& table) {
              [](Index i, Index) { return Shape{i[1], i[2], 0, i[4]}; }),
       moving("flip", [](T x) { return flip(x[0], {1, -1}); }, same_shape,
              [](Index i, Index s) { return Shape{i[0], s[1] - 1 - i[1], i[2], s[3] - 1 - i[3]}; }),
+      moving("roll", [](T x) { return roll(x[0], {-1, 9}, {1, -1}); }, same_shape,
+             [](Index i, Index s) { return Shape{i[0], (i[1] + 1) % s[1], i[2], (i[3] + 9 * s[3] - 9) % s[3]}; }),
+      moving("split", [](T x) { return chunk(split(x[0], 2, 2)[1], 2, 2)[1]; }, [](Index s) { return with(s, 2, 1); },
+             [](Index i, Index) { return with(i, 2, 3); }),
       {"pad", [](T x) { return pad(x[0], {2, -1, 0, 3}, 0.5); }, each_of({{2, 3, 5}, {1, 40, 71}, {0, 2, 2}}),
        [](A x) {
          const Shape& s = x[0].shape;
@@ -233,8 +271,9 @@ const std::vector<OpCase>& op_table() {
   static const std::vector<OpCase> kTable = [] {
     using namespace reference;
     Table table;
-    for (const auto add_cases : {add_pointwise_cases, add_view_cases, add_reduction_cases, add_norm_cases,
-                                 add_loss_cases, add_product_cases, add_resizing_cases, add_indexing_cases}) {
+    for (const auto add_cases :
+         {add_pointwise_cases, add_view_cases, add_reduction_cases, add_norm_cases, add_loss_cases, add_product_cases,
+          add_resizing_cases, add_indexing_cases, add_sampling_cases}) {
       add_cases(table);
     }
     return table;

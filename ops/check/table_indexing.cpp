@@ -1,6 +1,7 @@
 // Cases for the ops that choose elements by their place, and for attention, which chooses them by their content.
 
 #include <cmath>
+#include <numeric>
 
 #include "ops/check/table_parts.h"
 
@@ -13,11 +14,36 @@ SampleInput indices(const Shape& shape, int64_t length, DType dtype = DType::Int
 
 int64_t whole_at(const Array& array, Index index) { return static_cast<int64_t>(at(array, index)); }
 
+template <bool Adds>
 Array scattered(A x) {
   Array result = x[0];
-  for_each_index(x[1].shape,
-                 [&](Index i) { result.values[position(result.shape, with(i, 1, whole_at(x[1], i)))] += at(x[2], i); });
+  for_each_index(x[1].shape, [&](Index i) {
+    double& target = result.values[position(result.shape, with(i, 1, whole_at(x[1], i)))];
+    target = Adds ? target + at(x[2], i) : at(x[2], i);
+  });
   return result;
+}
+
+/// x[0][rows, :, columns] = values, for x of [3, 2, 4] and indices that broadcast to [2, 3].
+template <bool Adds>
+Array put(A x) {
+  Array result = x[0];
+  for_each_index({2, 3, 2}, [&](Index i) {
+    const Shape chosen{(whole_at(x[1], {i[0], 0}) + 3) % 3, i[2], whole_at(x[2], {i[1]})};
+    double& target = result.values[position(result.shape, chosen)];
+    target = Adds ? target + at(x[3], i) : at(x[3], i);
+  });
+  return result;
+}
+
+/// The first `count` values along dimension 1 in order, or their places.
+Array ordered(const Array& x, int64_t count, bool descending, bool gives_places) {
+  return generate(with(x.shape, 1, count), [&](Index i) {
+    std::vector<int64_t> places(x.shape[1]);
+    std::iota(places.begin(), places.end(), 0);
+    std::ranges::stable_sort(places, {}, [&](int64_t j) { return (descending ? -1 : 1) * at(x, with(i, 1, j)); });
+    return gives_places ? static_cast<double>(places[i[1]]) : at(x, with(i, 1, places[i[1]]));
+  });
 }
 
 Array summed(A x) {
@@ -65,28 +91,6 @@ OpCase shuffle_case(const char* name, int64_t factor, int dims, const std::vecto
           }};
 }
 
-OpCase adaptive_case(const char* name, const Shape& size, const std::vector<Shape>& shapes) {
-  return {
-      name, [=](T x) { return adaptive_avg_pool(x[0], size); }, each_of(shapes),
-      [=](A x) {
-        const Shape& from = x[0].shape;
-        Shape shape = from;
-        for (int dim = 2; dim < shape.size(); ++dim) shape[dim] = entry(size, dim - 2);
-        return generate(shape, [&](Index i) {
-          double total = 0, count = 0;
-          for_each_index(with(with(from, 0, 1), 1, 1), [&](Index j) {
-            for (int dim = 2; dim < shape.size(); ++dim) {
-              if ((j[dim] + 1) * shape[dim] <= i[dim] * from[dim] || j[dim] * shape[dim] >= (i[dim] + 1) * from[dim])
-                return;
-            }
-            total += at(x[0], with(with(j, 0, i[0]), 1, i[1]));
-            ++count;
-          });
-          return total / count;
-        });
-      }};
-}
-
 /// For [batch, positions, features]. `bias` gives what is added to the score of a query and a key.
 Array attended(A x, double scale, const std::function<double(int64_t, int64_t)>& bias) {
   return generate(with(x[0].shape, 2, x[2].shape[2]), [&](Index i) {
@@ -125,6 +129,7 @@ void add_attention_cases(Table& table) {
 }  // namespace
 
 void add_indexing_cases(Table& table) {
+  const Sample subscripted{{{3, 2, 4}}, {{2, 1}, -3, 2, DType::Int64}, indices({3}, 4), {{3, 2}}};
   // clang-format off
   table.insert(table.end(), {
       {"gather", [](T x) { return gather(x[0], 1, x[1]); },
@@ -140,7 +145,38 @@ void add_indexing_cases(Table& table) {
       {"scatter_add", [](T x) { return scatter_add(x[0], 1, x[1], x[2]); },
        {{{{3, 5, 4}}, indices({2, 7, 3}, 5), {{2, 8, 5}}}, {{{2, 3, 300}}, indices({2, 70, 300}, 3), {{2, 70, 300}}},
         {{{2, 4}}, indices({2, 0}, 4), {{2, 0}}}},
-       scattered},
+       scattered<true>},
+      {"scatter", [](T x) { return scatter(x[0], 1, x[1], x[2]); },
+       {{{{3, 5, 4}}, indices({2, 7, 3}, 5), {{2, 8, 5}}}, {{{2, 4}}, indices({2, 0}, 4), {{2, 0}}}}, scattered<false>},
+      {"index", [](T x) { return index(x[0], {x[1], {}, x[2]}); }, {subscripted}, [](A x) {
+         return generate({2, 3, 2}, [&](Index i) {
+           return at(x[0], {(whole_at(x[1], {i[0], 0}) + 3) % 3, i[2], whole_at(x[2], {i[1]})});
+         });
+       }},
+      {"index_put", [](T x) { return index_put(x[0], {x[1], {}, x[2]}, x[3]); }, {subscripted}, put<false>},
+      {"index_put_adding", [](T x) { return index_put(x[0], {x[1], {}, x[2]}, x[3], true); }, {subscripted}, put<true>},
+      without_gradient({"nonzero", [](T x) { return nonzero(x[0]); }, {{indices({9}, 2)}}, [](A x) {
+         Array places{{0, 1}};
+         for (int i = 0; i < 9; ++i) places.values.resize(places.shape[0] += x[0].values[i] != 0 ? 1 : 0, i);
+         return places;
+       }}),
+      {"embedding", [](T x) { return embedding(x[0], x[1]); }, {{indices({2, 7}, 5), {{5, 3}}}}, [](A x) {
+         return generate({2, 7, 3}, [&](Index i) { return at(x[1], {whole_at(x[0], {i[0], i[1]}), i[2]}); });
+       }},
+      {"sort", [](T x) { return sort(x[0], 1).values; }, each_of({{2, 7, 3}, {2, 0}}),
+       [](A x) { return ordered(x[0], x[0].shape[1], false, false); }},
+      {"topk", [](T x) { return topk(x[0], 3, 1).values; }, each_of({{2, 7, 3}}),
+       [](A x) { return ordered(x[0], 3, true, false); }},
+      without_gradient({"argsort", [](T x) { return argsort(x[0], 1, true); }, {{indices({2, 7, 3}, 3, DType::Int16)}},
+                        [](A x) { return ordered(x[0], 7, true, true); }}),
+      {.name = "einsum", .call = [](T x) { return einsum("...ij,kjj->k...i", x); }, .samples = {inputs({{2, 3, 4}, {5, 4, 4}})},
+       .reference = [](A x) {
+         return generate({5, 2, 3}, [&](Index i) {
+           double total = 0;
+           for (int64_t j = 0; j < 4; ++j) total += at(x[0], {i[1], i[2], j}) * at(x[1], {i[0], j, j});
+           return total;
+         });
+       }, .library_kernels = true},
       without_gradient({"one_hot", [](T x) { return one_hot(x[0], 5); },
                         {{indices({2, 3, 7}, 5, DType::Int16)}, {indices({}, 5)}, {indices({0}, 5)}},
                         [](A x) {
@@ -157,8 +193,6 @@ void add_indexing_cases(Table& table) {
       pad_case("pad_replicate", PadMode::Replicate),
       shuffle_case("pixel_shuffle", 3, 2, {{2, 18, 3, 5}, {9, 1, 1}, {0, 9, 2, 2}}),
       shuffle_case("pixel_shuffle_3d", 2, 3, {{2, 24, 2, 3, 5}}),
-      adaptive_case("adaptive_avg_pool", {3, 5}, {{2, 3, 7, 11}, {1, 19, 2, 3}, {0, 2, 4, 4}}),
-      adaptive_case("adaptive_avg_pool_global", {1}, {{2, 3, 4, 5, 6}, {2, 3, 17}}),
   });
   // clang-format on
   add_attention_cases(table);

@@ -18,6 +18,7 @@ void add_loss_cases(Table& table);
 void add_product_cases(Table& table);
 void add_resizing_cases(Table& table);
 void add_indexing_cases(Table& table);
+void add_sampling_cases(Table& table);
 
 /// Samples of one input each.
 inline std::vector<Sample> each_of(const std::vector<Shape>& shapes) {

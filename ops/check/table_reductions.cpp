@@ -247,6 +247,18 @@ void add_loss_cases(Table& table) {
                     [](A x) { return focal(x, 0, false); }},
                    {"cross_entropy_weighted", [](T x) { return cross_entropy(x[0], x[1], x[2], kIgnored); },
                     label_samples(), [](A x) { return focal(x, 0, true); }},
+                   {"cross_entropy_soft",
+                    [](T x) { return cross_entropy(x[0], x[1], {}, kIgnored, 0.2); },
+                    {{{{2, 3, 5}}, {{2, 3, 5}, 0, 1}}},
+                    [](A x) {
+                      double total = 0;
+                      for_each_index(x[0].shape, [&](Index i) {
+                        double powers = 0;
+                        for (int64_t c = 0; c < 3; ++c) powers += std::exp(at(x[0], with(i, 1, c)));
+                        total += (0.8 * at(x[1], i) + 0.2 / 3) * (std::log(powers) - at(x[0], i));
+                      });
+                      return Array{{}, {total / 10}};
+                    }},
                    {"focal", [](T x) { return focal_loss(x[0], x[1], 1.5, kIgnored); }, label_samples(),
                     [](A x) { return focal(x, 1.5, false); }},
                    {"dice", [](T x) { return dice_loss(x[0], x[1], kIgnored); }, label_samples(), dice},

@@ -107,7 +107,11 @@ std::vector<Sample> only_gradient_of(int input, std::vector<Sample> samples) {
 
 OpCase pool_case(const std::string& name, const Shape& window, const ConvOptions& o, const std::vector<Shape>& shapes) {
   const bool is_max = name.starts_with("max");
-  return {name, [=](T x) { return (is_max ? max_pool : avg_pool)(x[0], window, o.stride, o.padding); }, each_of(shapes),
+  return {name,
+          [=](T x) {
+            return is_max ? max_pool(x[0], window, o.stride, o.padding) : avg_pool(x[0], window, o.stride, o.padding);
+          },
+          each_of(shapes),
           [=](A x) {
             const Shape shape = windowed_shape(x[0].shape, window, o), from = x[0].shape.from(2), to = shape.from(2);
             Array y{shape, std::vector(shape.product(), is_max ? -std::numeric_limits<double>::infinity() : 0.0)};

@@ -32,10 +32,10 @@ class AxisBuilder {
 
   AxisTaps build(const WindowAxis& box) && {
     for (int64_t result = 0; result < box.output; ++result, end_result()) {
-      for (int64_t tap = 0; tap < box.size; ++tap) {
-        const int64_t source = box.input_index(result, tap);
-        if (source >= 0 && source < inputs_) add(source, 1.0 / static_cast<double>(box.size));
-      }
+      const int64_t start = box.input_index(result, 0), stop = std::min(start + box.size, inputs_ + box.padding);
+      const int64_t first = std::max<int64_t>(start, 0), end = std::min(stop, inputs_);
+      const int64_t count = std::array<int64_t, 3>{stop - start, end - first, 1}[static_cast<int>(how_.divisor)];
+      for (int64_t source = first; source < end; ++source) add(source, 1.0 / static_cast<double>(count));
     }
     return std::move(taps_);
   }

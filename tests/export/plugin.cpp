@@ -68,6 +68,22 @@ Tensor resizing(X x) {
          resized_like(upsample(x, {.scale_factor = {0.7}}), x);
 }
 
+Tensor activations(X x) {
+  return elu(x) + softplus(x) + mish(x) + hardswish(x) + gelu_tanh(3 * x) + prelu(x, wave({4})) +
+         feature_dropout(x, 0.5, false) +
+         resized_like(max_pool(x, {3}, {2}, {1}, {2}, true) +
+                          avg_pool(x, {4}, {2}, {1}, true, false).slice(2, 0, 1).slice(3, 0, 1),
+                      x);
+}
+
+Tensor einsum_and_parts(X x) {
+  const std::vector<Tensor> halves = chunk(einsum("nchw,dc->ndhw", {x, wave({4, 4})}), 2, 1);
+  const Tensor channels = arange(2, DType::Int64) - 1;
+  return roll(index_put(cat({halves[1], halves[0]}, 1), {{}, channels}, index(x, {{}, channels + 1})), {1}, {1});
+}
+
+Tensor warping(X x) { return grid_sample(x, tanh(x.slice(1, 0, 2).movedim(1, -1)) * 0.5); }
+
 Tensor windows(X x) {
   const Tensor dilated = conv(x, wave({4, 2, 3, 1}), {}, {.padding = {2, 0}, .dilation = {2, 1}, .groups = 2});
   const Tensor doubled =
@@ -124,6 +140,9 @@ const std::map<std::string, Case> kCases = {
     {"indexing", indexing},
     {"newer_windows", newer_windows},
     {"attention", attention},
+    {"activations", activations},
+    {"einsum_and_parts", einsum_and_parts},
+    {"warping", warping},
     {"taken_name", [](X x) { return find_op("cumsum")({x}); }},
     // These cannot be exported.
     {"kernel", [](X x) { return find_op("copy_kernel")({x}); }},

@@ -17,6 +17,9 @@ EXPORTED = [
     "indexing",
     "newer_windows",
     "attention",
+    "activations",
+    "einsum_and_parts",
+    "warping",
     "composition",
     "taken_name",
 ]

@@ -271,6 +271,8 @@ TEST_F(CustomOp, EveryOpGivesAResultOrAnErrorForAnyInputs) {
                                     rand({2}),
                                     rand({2, 2}),
                                     rand({0, 2}),
+                                    rand({2, 2, 3}),
+                                    zeros({2, 2, 4}, DType::Int64),
                                     rand({2, 2, 4}),
                                     rand({2, 2, 4, 4}),
                                     rand({2, 2, 2, 2}),
@@ -283,12 +285,15 @@ TEST_F(CustomOp, EveryOpGivesAResultOrAnErrorForAnyInputs) {
     for (const auto& [name, value] : needed.values()) {
       if (definition.options.has(name)) options.set(name, value);
     }
+    if (op->name() == "affine_grid") options.set("size", Shape{2, 1, 3, 3});
     int results = 0;
-    for (int attempt = 0; attempt < (definition.expression ? 10 : 500); ++attempt) {
+    for (int attempt = 0; attempt < (definition.expression ? 10 : 1000); ++attempt) {
       std::vector<Operand> inputs;
       while (std::ssize(inputs) < std::abs(definition.arity)) {
         const bool optional = std::ssize(inputs) >= std::abs(definition.arity) - definition.optional_inputs;
-        inputs.emplace_back(optional && random.below(2) == 0 ? Tensor() : tensors[random.below(std::ssize(tensors))]);
+        inputs.emplace_back(optional && random.below(definition.optional_inputs + 1) > 0
+                                ? Tensor()
+                                : tensors[random.below(std::ssize(tensors))]);
       }
       if (definition.options.has("training")) options.set("training", attempt % 2);
       try {

@@ -53,9 +53,9 @@ struct WindowAxis {
 /// Depth, height and width.
 struct Window : std::array<WindowAxis, 3> {
   /// For an input [N, ..., C]. Each list has one value for each spatial dimension, or one for all. Errors start with
-  /// `op`.
+  /// `op`. With `ceil_mode`, a last window may reach beyond the padding.
   static Window over(std::string_view op, const Shape& input, const Shape& size, const Shape& stride,
-                     const Shape& padding, const Shape& dilation = {1});
+                     const Shape& padding, const Shape& dilation = {1}, bool ceil_mode = false);
   /// The same, from pooling_options.
   static Window over(std::string_view op, const Shape& input, const Options& options);
 
@@ -123,6 +123,8 @@ struct Resampling {
   bool transposed = false;
   /// Adaptive average pooling, which needs only the sizes.
   bool adaptive = false;
+  /// What a `box` divides by: its pixels in the padded image, those in the image, or nothing.
+  enum class Divisor { Padded, Inside, One } divisor = Divisor::Padded;
 
   bool operator==(const Resampling&) const = default;
 };
@@ -150,11 +152,21 @@ std::array<AxisTaps, 3> resample_taps(const Resampling& resampling, const Shape&
 /// The attributes of "gather", "scatter_add" and "cumsum".
 struct Axis {
   int dim = 0;
+  /// For "scatter_add": it takes the maximum in place of the sum.
+  bool keeps_largest = false;
 
   /// How far apart the neighbours on a line are, in row-major order.
   int64_t step(const Shape& shape) const { return shape.from(dim + 1).product(); }
   int64_t lines(const Shape& shape) const { return shape.product() / shape[dim]; }
   bool operator==(const Axis&) const = default;
+};
+
+/// The attributes of "argsort", which a device may lack. For each row of a matrix, it gives the places of the first few
+/// values in order. Equal ones keep theirs, and NaN is the largest.
+struct SortOrder {
+  bool descending = false;
+
+  bool operator==(const SortOrder&) const = default;
 };
 
 // "uniform" takes an int64 key, and element i of its result is word i % 4 of Philox's block i / 4.

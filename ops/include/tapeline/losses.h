@@ -16,8 +16,9 @@ inline constexpr int kIgnoreIndex = -100;
 // Logits are [N, C, ...] and labels [N, ...]. A label that is neither a class nor ignored is an InputError on the CPU,
 // when the loss is read. On other devices it makes the loss NaN.
 
+/// It also takes soft labels: probabilities in the shape of the logits, of which none is ignored.
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const Tensor& class_weights = {},
-                     int64_t ignore_index = kIgnoreIndex);
+                     int64_t ignore_index = kIgnoreIndex, double label_smoothing = 0);
 /// Cross-entropy with each term times (1 - p)^gamma, where p is the right class's probability.
 Tensor focal_loss(const Tensor& logits, const Tensor& labels, double gamma = 2, int64_t ignore_index = kIgnoreIndex);
 /// One minus the mean over the classes but 0 of (2 sum(p t) + 1) / (sum(p) + sum(t) + 1), summed over the whole batch.
@@ -51,8 +52,8 @@ struct Loss : std::function<Tensor(const LossInput&)> {
 };
 using LossFactory = std::function<Loss(const Options&)>;
 
-/// The losses that a config can name: cross_entropy (class_weights), dice, focal (gamma), bce, mse and l1. Given
-/// labels, bce compares each channel with its class's mask, and mse and l1 do so after a softmax.
+/// The losses that a config can name: cross_entropy (class_weights, label_smoothing), dice, focal (gamma), bce, mse and
+/// l1. Given labels, bce compares each channel with its class's mask, and mse and l1 do so after a softmax.
 Registry<LossFactory>& losses();
 
 }  // namespace tapeline

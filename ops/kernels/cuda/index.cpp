@@ -15,10 +15,13 @@ constexpr const char* kScatterAdd = R"(const Index from = position / step * indi
 const Index to = position / step * length * step + position % step;
 bool fits = true;
 for (Index i = 0; i < length; ++i) sums[to + i * step] = 0;
-for (Index j = 0; j < indices.value && fits; ++j) {
+for (Index j = 0; j < indices.value; ++j) {
 const T chosen = index(from + j * step);
 fits = chosen >= 0 && chosen < T(length);
-if (fits) sums[to + Index(chosen) * step] += input(from + j * step);
+if (!fits) break;
+T& sum = sums[to + Index(chosen) * step];
+const T term = input(from + j * step);
+sum = !keeps_largest ? sum + term : term > sum ? term : sum;
 }
 for (Index i = 0; i < length; ++i) output(to + i * step, fits ? sums[to + i * step] : not_a_number<T>());
 )";
@@ -51,6 +54,7 @@ void gather(Recipe& recipe, const FusedStep& step) {
 void scatter_add(Recipe& recipe, const FusedStep& step) {
   const KernelOperand& output = step.outputs[0];
   Kernel kernel = line_kernel(recipe, "scatter_add", step, step.inputs[1], output, step.inputs.data());
+  kernel.declare_index("keeps_largest", step.attributes.as<Axis>().keeps_largest ? 1 : 0);
   kernel.declare_pointer("sums", "T",
                          recipe.reserve(output.shape.product(), output.program.wide ? DType::Float64 : DType::Float32));
   kernel.launch_over(step.attributes.as<Axis>().lines(output.shape), kScatterAdd);

@@ -33,7 +33,8 @@ void gather(Call& call) {
 
 // XLA's CPU adds the updates one after another, so the sums repeat their bits.
 void scatter_add(Call& call) {
-  const int dim = call.attributes.as<Axis>().dim;
+  const Axis axis = call.attributes.as<Axis>();
+  const int dim = axis.dim;
   const Shape& shape = call.result_shapes[0];
   const Value source = call.widened(1);
   const Targets targets(call.widened(0), shape, dim);
@@ -41,7 +42,8 @@ void scatter_add(Call& call) {
   const Value starts = reduce(select(targets.inside, like(source, 0), like(source, NAN)), {dim}, "add");
   Shape others = natural_order(shape.size());
   others.erase(dim);
-  call.results = {scatter(reshape(broadcast(starts, shape, others), {shape.product()}), targets.offsets, source, true)};
+  call.results = {scatter(reshape(broadcast(starts, shape, others), {shape.product()}), targets.offsets, source,
+                          axis.keeps_largest ? "maximum" : "add")};
 }
 
 // Each result sums a window that ends at it. XLA knows this pattern, and turns it into a scan.

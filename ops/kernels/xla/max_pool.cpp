@@ -46,15 +46,18 @@ void max_pool(Call& call) {
   const int64_t row = across.size, plane = down.size * row;
   const Value places = builder.positions({Element::I32, x.shape}, {0, plane, row, 1, 0},
                                          deep.padding * plane + down.padding * row + across.padding);
+  const auto pads = [](const WindowAxis& axis) {
+    const int64_t beyond = axis.input_index(axis.output - 1, axis.size) - axis.input;
+    return fmt::format("[{}, {}]", axis.padding, std::max(axis.padding, beyond));
+  };
   const Values best = builder.add(
       "stablehlo.reduce_window",
       {x, places, builder.constant({x.element}, {-HUGE_VAL}), builder.constant({Element::I32}, {INT32_MAX})},
       {{x.element, shape}, {Element::I32, shape}},
       fmt::format("window_dimensions = {0}, window_strides = {1}, "
-                  "padding = dense<[[0, 0], [{2}, {2}], [{3}, {3}], [{4}, {4}], [0, 0]]> : tensor<5x2xi64>",
+                  "padding = dense<[[0, 0], {2}, {3}, {4}, [0, 0]]> : tensor<5x2xi64>",
                   array_of({1, deep.size, down.size, across.size, 1}),
-                  array_of({1, deep.stride, down.stride, across.stride, 1}), deep.padding, down.padding,
-                  across.padding),
+                  array_of({1, deep.stride, down.stride, across.stride, 1}), pads(deep), pads(down), pads(across)),
       Builder::region({x.element, Element::I32}, larger));
   const Value firsts = builder.positions(best[1], {0, deep.stride * plane, down.stride * row, across.stride, 0});
   call.results = {best[0], best[1] - firsts};

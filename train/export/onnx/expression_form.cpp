@@ -17,7 +17,7 @@ Name activation(CallSite& call) {
     return graph.add("LeakyRelu", {call.input(0)}, {{"alpha", static_cast<float>(call.number("negative_slope"))}});
   if (name == "sigmoid") return graph.add("Sigmoid", {call.input(0)});
   if (name == "silu") return graph.add("Mul", {call.input(0), graph.add("Sigmoid", {call.input(0)})});
-  if (name != "gelu") return "";
+  if (name != "gelu" || call.text("approximate") != "none") return "";
   const Name erf = graph.add("Erf", {graph.add("Div", {call.input(0), graph.scalar(std::numbers::sqrt2)})});
   const Name twice = graph.add("Mul", {call.input(0), graph.add("Add", {erf, graph.scalar(1)})});
   return graph.add("Mul", {twice, graph.scalar(0.5)});

@@ -90,13 +90,13 @@ Name index_select(CallSite& call) {
   return call.graph.add("Gather", {call.input(0), index}, {{"axis", call.axis("dim")}});
 }
 
-Name scatter_add(CallSite& call) {
+Name scatter(CallSite& call) {
   OnnxGraph& graph = call.graph;
   const DType dtype = call.result_dtype();
   const Name index = call.input(1, kIndex), origin = graph.integers(Integers(call.rank(0), 0));
   const Name source = graph.add("Slice", {call.input(2, dtype), origin, graph.add("Shape", {index})});
   return graph.add("ScatterElements", {call.input(0, dtype), index, source},
-                   {{"axis", call.axis("dim")}, {"reduction", "add"}});
+                   {{"axis", call.axis("dim")}, {"reduction", call.call().name == "scatter" ? "none" : "add"}});
 }
 
 Name one_hot(CallSite& call) {
@@ -149,9 +149,11 @@ Name pool(CallSite& call) {
   Attributes attributes = {{"kernel_shape", window},
                            {"strides", stride.empty() ? window : stride},
                            {"pads", on_both_sides(call.for_each_axis("padding"))}};
-  if (call.call().name == "max_pool") return call.graph.add("MaxPool", {call.input(0)}, attributes);
-  attributes["count_include_pad"] = int64_t{1};
-  return call.graph.add("AveragePool", {call.input(0)}, attributes);
+  const bool is_max = call.call().name == "max_pool";
+  if (call.whole("ceil_mode") != 0) attributes["ceil_mode"] = int64_t{1};
+  if (is_max) attributes["dilations"] = call.for_each_axis("dilation");
+  if (!is_max) attributes["count_include_pad"] = call.whole("count_include_pad");
+  return call.graph.add(is_max ? "MaxPool" : "AveragePool", {call.input(0)}, attributes);
 }
 
 // Norms.
@@ -261,7 +263,8 @@ const std::map<std::string_view, Form> kForms = {
     {"reshape", reshape}, {"permute", permute}, {"expand", expand}, {"slice", slice}, {"cast", cast}, {"full", full},
     {"arange", arange},
     {"cat", cat}, {"pad", pad}, {"flip", flip},
-    {"gather", gather}, {"index_select", index_select}, {"scatter_add", scatter_add}, {"one_hot", one_hot},
+    {"gather", gather}, {"index_select", index_select}, {"scatter", scatter}, {"scatter_add", scatter},
+    {"one_hot", one_hot},
     {"matmul", matmul}, {"linear", linear}, {"conv", conv}, {"conv_transpose", conv},
     {"max_pool", pool}, {"avg_pool", pool}, {"adaptive_avg_pool", adaptive_pool_form},
     {"upsample", resize_form}, {"resample", resize_form},
