@@ -426,16 +426,28 @@ class ModelCode:
         self.module = module
         self._known = [(name, value, value._handle) for name, value in module._tensors()]
         self._learns = {value: value.requires_grad for value in module.parameters()}
-        self._training: bool | None = None
 
     def tensors(self) -> list[tuple[str, Tensor, bool]]:
         return [(name, value, isinstance(value, Parameter)) for name, value, _ in self._known]
 
+    def left_out(self) -> list[str]:
+        """The attributes that hold parameters in a plain list or dict, where nothing finds them."""
+
+        def is_lost(each: object) -> bool:
+            own = each.parameters() if isinstance(each, Module) else [each] if isinstance(each, Parameter) else []
+            return any(parameter.requires_grad and parameter not in self._learns for parameter in own)
+
+        return [
+            f"{type(module).__name__}.{name}"
+            for module in self.module.modules()
+            for name, held in vars(module).items()
+            if isinstance(held, list | tuple | dict)
+            and any(map(is_lost, held.values() if isinstance(held, dict) else held))
+        ]
+
     def ready(self, training: bool) -> Module:
         """The module, in the engine's mode and with what that has frozen."""
-        if training != self._training:
-            self._training = training
-            self.module.train(training)
+        self.module.train(training)
         for learns in (False, True):
             if changed := [each for each, did in self._learns.items() if each.requires_grad == learns != did]:
                 self.module._set_frozen(list(changed), not learns)

@@ -48,7 +48,10 @@ def _make_model(name: str, factory: Function, asks_all: bool, options: Options) 
         if not (is_needed or (asks_all and (key in parameters or takes_any))):
             options.pop(key, None)
     with seeded_globals():
-        return ModelCode(_with_options(name, factory, 0, options)())
+        code = ModelCode(_with_options(name, factory, 0, options)())
+    if lost := code.left_out():
+        raise InputError(f"the parameters in {lost[0]} would be neither trained nor saved: use a `tl.ModuleList`")
+    return code
 
 
 def register_model(name: str, factory: Function) -> None:

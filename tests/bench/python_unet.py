@@ -1,7 +1,14 @@
-"""The built-in UNet and its loss, written in Python as a user would. They train to the built-in ones' very bits."""
+"""The built-in UNet and its loss, written in Python as a user would, and their step time beside the built-in ones'."""
 
+import statistics
+import tempfile
+import time
+import warnings
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
+
+import numpy as np
 
 import tapeline as tl
 
@@ -35,8 +42,42 @@ class UNet(tl.Model):
         return self.head.forward(x)
 
 
-def dice(prediction: tl.Tensor, target: tl.Tensor, scored: None) -> tl.Tensor:
+def cross_entropy_and_dice(prediction: tl.Tensor, target: tl.Tensor, scored: None) -> tl.Tensor:
     counts = (target != tl.IGNORE_INDEX).unsqueeze(1)
     truth = tl.one_hot(target, prediction.shape[1]).movedim(-1, 1)
     predicted, pixels = prediction.softmax(1) * counts, (0, 2, 3)
-    return 1 - ((2 * (predicted * truth).sum(pixels) + 1) / ((predicted + truth).sum(pixels) + 1))[1:].mean()
+    dice = (2 * (predicted * truth).sum(pixels) + 1) / ((predicted + truth).sum(pixels) + 1)
+    return tl.cross_entropy(prediction, target) + 1 - dice[1:].mean()
+
+
+class Clock(tl.Monitor):
+    def __init__(self) -> None:
+        self.times: list[tuple[float, float]] = []
+
+    def stepped(self, record: tl.StepRecord, total_steps: int) -> None:
+        self.times.append((time.perf_counter(), time.process_time()))
+
+
+def step_seconds(settings: dict[str, Any], model: type[UNet] | None = None) -> Any:
+    """By the wall clock and of the processor, on the workload `small`."""
+    random, clock = np.random.default_rng(0), Clock()
+    masks = np.kron(random.integers(2, size=(8, 8, 8)), np.ones((16, 16))).astype(np.uint8)
+    cases = [(mask * 16 + random.integers(64, size=mask.shape, dtype=np.uint8), mask) for mask in masks]
+    config = {"data": {"val": 0, "patch": [128, 128]}, "train": {"steps": 30, "batch_size": 8}} | settings
+    with tempfile.TemporaryDirectory() as run, warnings.catch_warnings(action="ignore"):
+        tl.train(config, run, cases=cases, model=model, monitor=clock, progress=False)
+    return np.diff(clock.times[4:-2], axis=0).mean(0)
+
+
+def main() -> None:
+    tl.register_loss("in_python", cross_entropy_and_dice)
+    rounds = [(step_seconds({"loss": ["in_python"]}, UNet), step_seconds({})) for _ in range(5)]
+    for index, clock in enumerate(("wall clock", "processor")):
+        ours, built_in = (statistics.median(each[index] for each in side) * 1e3 for side in zip(*rounds, strict=True))
+        print(
+            f"{f'python / built in, {clock}':40}{ours:.0f} ms against {built_in:.0f} ({ours / built_in:.2f}x the time)"
+        )
+
+
+if __name__ == "__main__":
+    main()

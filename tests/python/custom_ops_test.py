@@ -38,6 +38,18 @@ def test_a_formula_takes_several_inputs_and_any_pointwise_op() -> None:
     assert tl.check_op(op, lambda a, b: a.clip(0) / (1 + np.exp(-b))) == []
 
 
+@pytest.mark.parametrize("device", [name for name in ("cuda", "xla") if tl.is_available(name)])
+def test_a_formula_runs_on_other_devices(device: str) -> None:
+    op = tl.register_op(f"bent_on_{device}", expression=lambda x: x * abs(x), derivative=lambda x, g: 2 * g * abs(x))
+    model = tl.Sequential(tl.Linear(3, 2), tl.OpLayer(op))
+    right = model(tl.ones(3)).numpy()
+    result = model.to(device)(tl.ones(3, device=device))
+    assert result.device == f"{device}:0"
+    close(result, right)
+    with pytest.raises(BufferError, match="CPU"):
+        np.from_dlpack(result)
+
+
 def test_check_op_finds_wrong_values_and_gradients() -> None:
     op = tl.register_op("miscubed", expression=lambda x: x**3, derivative=lambda x, g: 2 * g * x**2)
     assert "gradient" in tl.check_op(op, lambda x: x**3, dtypes=[tl.float64])[0]

@@ -46,6 +46,9 @@ def test_a_unet_in_python_has_the_built_in_ones_bits() -> None:
     settings = {"train.micro_batch_size": 1, "precision.dtype": "bfloat16"}
     right = tl.train(CONFIG, cases=cases(), overrides=settings)
     assert per_step(tl.train(CONFIG, cases=cases(), overrides=settings, model=UNet)) == per_step(right)
+    tl.set_eager(True)
+    assert per_step(tl.train(CONFIG, cases=cases(), overrides=settings, model=UNet)) == per_step(right)
+    tl.set_eager(False)
     repeats(CONFIG, cases=cases(), val_cases={"other": scene(9)}, model=UNet)
 
 
@@ -175,6 +178,11 @@ class Stateful(tl.Linear):
         return super().forward(x)
 
 
+class Listed(tl.Module):
+    def __init__(self) -> None:
+        self.layers = [tl.Linear(2, 1)]
+
+
 class Unseeded(list[int]):
     def __getitem__(self, index: Any) -> Any:
         return np.random.default_rng().random(2)
@@ -194,6 +202,7 @@ def total(model: tl.Module, batch: tl.Tensor, step: int) -> Any:
         ({}, {"cases": {"a": (scene(0)[0], scene(0, (8, 8))[1])}}, "8"),
         ({}, {"cases": cases(), "model": tl.Identity()}, "a function"),
         (CONFIG, {"cases": cases(), "model": lambda: tl.UNet()}, "channels"),
+        ({}, {"cases": cases(), "model": Listed}, "Listed.layers"),
         ({}, {"dataset": [np.ones(2)]}, "go together"),
         ({}, {"dataset": [], "loss": total, "model": lambda: tl.Linear(2, 1)}, "no item"),
         ({}, {"dataset": [np.ones(2), np.ones(3)], "loss": total, "model": lambda: tl.Linear(2, 1)}, "stacked"),
