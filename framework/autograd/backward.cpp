@@ -202,7 +202,10 @@ class Walk {
       for (TapeEntry::Saved& saved : entry.saved) saved.tensor = {};
     }
     entry.is_recomputed = false;
-    if (!retains_) entry.checkpoint = nullptr;
+    if (!retains_) {
+      entry.checkpoint = nullptr;
+      entry.watchers.clear();  // A hook may hold its own tensor.
+    }
     return tensors;
   }
 

@@ -4,6 +4,7 @@
 #include <tapeline/autocast.h>
 #include <tapeline/autograd.h>
 #include <tapeline/capture.h>
+#include <tapeline/check.h>
 #include <tapeline/embedding.h>
 #include <tapeline/execution.h>
 #include <tapeline/ops.h>
@@ -18,6 +19,7 @@ namespace tapeline::python {
 namespace {
 
 using Self = const Tensor&;
+using Tensors = const std::vector<Tensor>&;
 using Foreign = nb::ndarray<nb::device::cpu>;
 using Metadata = std::map<std::string, std::string>;
 
@@ -63,10 +65,24 @@ Tensor upload(std::span<const std::byte> bytes, const Shape& shape, DType dtype,
 }
 
 // Python's `with` blocks may end in any order, as in generators, so no Python object owns a scope.
+thread_local std::shared_ptr<NoGradScope> no_grad_block;
+
 void set_grad_enabled(bool enabled) {
-  thread_local std::optional<NoGradScope> scope;
-  if (enabled) scope.reset();
-  if (!enabled && grad_enabled()) scope.emplace();
+  if (enabled) no_grad_block = nullptr;
+  if (!enabled && grad_enabled()) no_grad_block = std::make_shared<NoGradScope>();
+}
+
+// A walk along the tape may switch it on, so the blocks of the code that it calls must leave the caller's alone.
+
+void backward_from(Tensors outputs, Tensors upstream, std::optional<bool> retain_graph, bool create_graph) {
+  const ScopedValue own_blocks(no_grad_block, nullptr);
+  backward(outputs, {upstream, retain_graph, create_graph});
+}
+
+std::vector<Tensor> gradients_of(Tensors outputs, Tensors upstream, std::optional<bool> retain_graph, bool create_graph,
+                                 Tensors inputs, bool allow_unused) {
+  const ScopedValue own_blocks(no_grad_block, nullptr);
+  return grad(outputs, inputs, {upstream, retain_graph, create_graph, allow_unused});
 }
 
 /// Never destroyed, since a thread may end inside a block, and after the engine's own list of scopes.
@@ -134,7 +150,21 @@ void bind_engine(nb::module_& core) {
   def(core, "set_requires_grad", +[](Self x, bool required) { x.set_requires_grad(required); });
   def(core, "grad", +[](Self x) { return std::optional(x.grad()); });
   def(core, "set_grad", +[](Self x, const std::optional<Tensor>& gradient) { x.set_grad(gradient.value_or(Tensor())); });
-  def(core, "backward", +[](Self x, const std::optional<Tensor>& gradient) { x.backward(gradient.value_or(Tensor())); });
+  def(core, "backward", backward_from);
+  def(core, "gradients", gradients_of);
+  def(core, "retain_grad", retain_grad);
+  nb::class_<HookHandle> hook_handle(core, "HookHandle", "What `Tensor.register_hook` gives. `remove` ends the hook.");
+  def(hook_handle, "remove", +[](const HookHandle& self) { self.remove(); });
+  def(core, "register_hook", +[](Self x, const Peer& hook) {
+    return register_hook(x, [hook](Self gradient) { return hook.call<Tensor>("__call__", gradient); });
+  });
+  def(core, "with_gradient", +[](Tensors results, Tensors inputs, const Peer& rule) {
+    return with_gradient(results, inputs, [rule](Tensors g) { return rule.call<std::vector<Tensor>>("__call__", g); });
+  });
+  def(core, "checkpoint", +[](const Peer& function, Tensors inputs) {
+    checkpoint([function](Tensors x) { function.call("__call__", x); return std::vector<Tensor>(); }, inputs);
+  });
+  core.def("is_recomputing", is_recomputing);
   core.def("grad_enabled", grad_enabled).def("set_grad_enabled", set_grad_enabled);
   def(core, "enter_autocast", enter_autocast);
   def(core, "leave_autocast", leave<AutocastScope>);

@@ -1,5 +1,6 @@
 // Ops: calling any registered one by its name, registering one that is written in Python, and checking it.
 
+#include <tapeline/autograd.h>
 #include <tapeline/layers.h>
 #include <tapeline/losses.h>
 #include <tapeline/op.h>
@@ -28,7 +29,7 @@ Tensor deferring_batch_norm(const Tensors& x, bool training, double momentum, do
     return batch_norm(x.at(0), x.at(1), x.at(2), x.at(3), x.at(4), training, momentum, eps);
   BatchStatistics batch;
   Tensor result = batch_norm_training(x[0], x.at(3), x.at(4), &batch, eps);
-  if (batch.mean.defined()) {
+  if (batch.mean.defined() && !is_recomputing()) {
     deferred->updates.push_back({x[1], batch.mean, momentum});
     deferred->updates.push_back({x[2], batch.unbiased_variance, momentum});
   }

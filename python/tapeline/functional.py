@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from . import _core, tensors
-from .registry import Operand, call
+from .registry import Operand, call, call_all
 
 if TYPE_CHECKING:
     from .tensors import Tensor
@@ -189,9 +189,29 @@ def silu(x: Tensor, out: Tensor | None = None) -> Tensor:
     return call("silu", x, out=out)
 
 
-def gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
-    """x times the normal distribution's cumulative probability at x."""
-    return call("gelu", x, out=out)
+def gelu(x: Tensor, out: Tensor | None = None, *, approximate: str = "none") -> Tensor:
+    """x times the normal distribution's cumulative probability at x. `approximate` may be "tanh"."""
+    return call("gelu", x, out=out, approximate=approximate)
+
+
+def elu(x: Tensor, alpha: float = 1) -> Tensor:
+    """x where it is positive, and else alpha * (exp(x) - 1)."""
+    return call("elu", x, alpha=alpha, scale=1, input_scale=1)
+
+
+def celu(x: Tensor, alpha: float = 1) -> Tensor:
+    """x where it is positive, and else alpha * (exp(x / alpha) - 1)."""
+    return call("celu", x, alpha=alpha)
+
+
+def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    """log(1 + exp(beta * x)) / beta, or x where beta * x is above the threshold."""
+    return call("softplus", x, beta=beta, threshold=threshold)
+
+
+def hardtanh(x: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
+    """As `clamp`, with no gradient at the bounds."""
+    return call("hardtanh", x, min_val=min_val, max_val=max_val)
 
 
 def leaky_relu(x: Tensor, negative_slope: float = 0.01, out: Tensor | None = None) -> Tensor:
@@ -222,19 +242,39 @@ def isnan(x: Tensor) -> Tensor:
     return ne(x, x)
 
 
-def ceil(x: Tensor) -> Tensor:
+def ceil(x: Tensor, out: Tensor | None = None) -> Tensor:
     """The smallest whole number that is not below x."""
-    return neg(floor(neg(x))) if x.is_floating_point() else x.clone()
+    return call("ceil", x, out=out)
 
 
-def sign(x: Tensor) -> Tensor:
+def trunc(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The whole number towards 0."""
+    return call("trunc", x, out=out)
+
+
+def round(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """The nearest whole number, which for a half is the even one."""
+    return call("round", x, out=out)
+
+
+def sign(x: Tensor, out: Tensor | None = None) -> Tensor:
     """1 where x is positive, -1 where it is negative, and else 0."""
-    return where(gt(x, 0), 1, where(lt(x, 0), -1, 0)).to(x.dtype)
+    return call("sign", x, out=out)
 
 
-def rsqrt(x: Tensor) -> Tensor:
+def rsqrt(x: Tensor, out: Tensor | None = None) -> Tensor:
     """1 / sqrt(x)."""
-    return div(1, sqrt(x))
+    return call("rsqrt", x, out=out)
+
+
+def expm1(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """exp(x) - 1, accurate also near 0."""
+    return call("expm1", x, out=out)
+
+
+def log1p(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """log(1 + x), accurate also near 0."""
+    return call("log1p", x, out=out)
 
 
 # Reductions. Without `dim`, which the C++ API calls `dims`, they take all dimensions.
@@ -299,7 +339,7 @@ def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
 
 
 class Extremes(NamedTuple):
-    """What `max` and `min` give along a dimension."""
+    """What `max` and `min` give along a dimension, and `sort`, `topk` and the max pools."""
 
     values: Tensor
     indices: Tensor
@@ -339,6 +379,21 @@ def cumsum(x: Tensor, dim: int) -> Tensor:
     return call("cumsum", x, dim=dim)
 
 
+def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Extremes:
+    """The values in order along a dimension. It is always stable, and takes NaN for the largest."""
+    return Extremes(*call_all("sort", [x], {"dim": dim, "descending": float(descending)}))
+
+
+def argsort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """The indices of `sort`."""
+    return call("argsort", x, dim=dim, descending=float(descending))
+
+
+def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Extremes:
+    """The k largest or smallest values along a dimension, always in order."""
+    return Extremes(*call_all("topk", [x], {"k": k, "dim": dim, "largest": float(largest)}))
+
+
 # Indexing, joining and padding.
 
 
@@ -357,6 +412,28 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return call("scatter_add", x, index, source, dim=dim)
 
 
+def scatter(x: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
+    """As `scatter_add`, with = for +=. Where places repeat, the last wins."""
+    return call(
+        "scatter", x, index, x._like(source).expand(index.shape) if isinstance(source, int | float) else source, dim=dim
+    )
+
+
+def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    """A copy of x, with the values put in or added at x[indices]. None stands for `:`."""
+    return call("index_put", x, values, *indices, accumulate=float(accumulate))
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """The indices of the elements that are not 0, as int64 [count, x.ndim]. It reads the values."""
+    return call("nonzero", x)
+
+
+def embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """The weight's rows, as [..., features]. The row `padding_idx` gets no gradient."""
+    return call("embedding", indices, weight, padding_idx=as_list(padding_idx))
+
+
 def one_hot(labels: Tensor, classes: int) -> Tensor:
     """Float32 [..., classes]. The ignored label, -100, gives zeros, and any other that is no class gives NaN."""
     return call("one_hot", labels, classes=classes)
@@ -370,6 +447,24 @@ def cat(parts: Iterable[Tensor], dim: int = 0) -> Tensor:
 def stack(parts: Iterable[Tensor], dim: int = 0) -> Tensor:
     """Joins tensors along a new dimension."""
     return cat([each.unsqueeze(dim) for each in parts], dim)
+
+
+def split(x: Tensor, sizes: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cuts a dimension into views of these sizes, or of one size with a shorter last part."""
+    # A last 0 tells a list of one size from a size for all parts.
+    is_list = isinstance(sizes, Sequence)
+    parts = call_all("split", [x], {"sizes": as_list(sizes) + [0] * is_list, "dim": dim})
+    return tuple(parts[:-1] if is_list else parts)
+
+
+def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cuts a dimension into at most so many views of one size."""
+    return tuple(call_all("chunk", [x], {"chunks": chunks, "dim": dim}))
+
+
+def roll(x: Tensor, shifts: Sizes, dims: Sizes | None = None) -> Tensor:
+    """Shifts elements round along these dimensions, or else in row-major order."""
+    return call("roll", x, shifts=as_list(shifts), dims=as_list(dims))
 
 
 def pad(x: Tensor, amounts: Sequence[int], mode: str = "constant", value: float = 0) -> Tensor:
@@ -399,6 +494,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias."""
     return call("linear", x, weight, bias)
+
+
+def einsum(equation: str, *operands: Tensor) -> Tensor:
+    """Sums of products in Einstein's notation, as "bij,bjk->bik". It multiplies from left to right."""
+    return call("einsum", *operands, equation=equation)
 
 
 def scaled_dot_product_attention(
@@ -451,14 +551,58 @@ def conv_transpose(
     return call("conv_transpose", x, weight, bias, groups=groups, **lists)
 
 
-def max_pool(x: Tensor, window: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> Tensor:
-    """The maximum of each window. The stride is by default the window's size."""
-    return call("max_pool", x, **_lists(window=window, stride=stride, padding=padding))
+def max_pool(
+    x: Tensor,
+    window: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window, and on request its pixel's index. The stride is by default the window's size."""
+    options = _lists(window=window, stride=stride, padding=padding, dilation=dilation) | {"ceil_mode": float(ceil_mode)}
+    results = call_all("max_pool_with_indices" if return_indices else "max_pool", [x], options)
+    return Extremes(*results) if return_indices else results[0]
 
 
-def avg_pool(x: Tensor, window: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> Tensor:
-    """The mean of each window, in which padding counts as zeros."""
-    return call("avg_pool", x, **_lists(window=window, stride=stride, padding=padding))
+def max_pool_with_indices(x: Tensor, *args: Any, **options: Any) -> Any:
+    """`max_pool` with `return_indices`."""
+    return max_pool(x, *args, **options, return_indices=True)  # type: ignore[misc]
+
+
+def adaptive_max_pool(x: Tensor, size: Sizes, return_indices: bool = False) -> Any:
+    """The maxima of the windows of `adaptive_avg_pool`, and on request their pixels' indices."""
+    results = call_all("adaptive_max_pool", [x], _lists(size=size))
+    return Extremes(*results) if return_indices else results[0]
+
+
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    window: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    output_size: Sizes | None = None,
+) -> Tensor:
+    """Puts each value of a max pool back at its index, among zeros."""
+    spatial = as_list(output_size)[2 - x.ndim :]
+    return call("max_unpool", x, indices, **_lists(window=window, stride=stride, padding=padding, output_size=spatial))
+
+
+def avg_pool(
+    x: Tensor,
+    window: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window, in which padding by default counts as zeros."""
+    options = _lists(window=window, stride=stride, padding=padding)
+    options |= {"ceil_mode": float(ceil_mode), "count_include_pad": float(count_include_pad)}
+    return call("avg_pool", x, divisor_override=divisor_override or 0, **options)
 
 
 def adaptive_avg_pool(x: Tensor, size: Sizes) -> Tensor:
@@ -481,6 +625,18 @@ def upsample(
     factors = [] if scale_factor is None else scale_factor if isinstance(scale_factor, Iterable) else [scale_factor]
     flags: dict[str, Any] = {"align_corners": float(bool(align_corners)), "antialias": float(antialias)}
     return call("upsample", x, size=as_list(size), scale_factor=list(factors), mode=_MODES.get(mode, mode), **flags)
+
+
+def grid_sample(
+    x: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = False
+) -> Tensor:
+    """The values of x at a grid's points, each (x, y, z) from -1 to 1. Its gradient is deterministic."""
+    return call("grid_sample", x, grid, mode=mode, padding_mode=padding_mode, align_corners=float(bool(align_corners)))
+
+
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = False) -> Tensor:
+    """The grid for a result of `size` [N, C, ...], from matrices [N, 2, 3] or [N, 3, 4]."""
+    return call("affine_grid", theta, size=as_list(size), align_corners=float(bool(align_corners)))
 
 
 # Norms keep their input's dtype, with float32 statistics.
@@ -525,15 +681,26 @@ def dropout(x: Tensor, probability: float = 0.5, training: bool = True) -> Tenso
     return _core.dropout(x, probability, True) if training and probability != 0 else x
 
 
+def feature_dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """As `dropout`, of whole channels of [N, C, ...]."""
+    return call("feature_dropout", x, p=p, training=float(training))
+
+
 # Each loss is the mean over what is scored, and 0 where nothing is. Logits are [N, C, ...] and labels [N, ...].
 # `scored` broadcasts to the prediction, and is 0 where nothing counts.
 
 
 def cross_entropy(
-    logits: Tensor, labels: Tensor, class_weights: Tensor | None = None, ignore_index: int = IGNORE_INDEX
+    logits: Tensor,
+    labels: Tensor,
+    class_weights: Tensor | None = None,
+    ignore_index: int = IGNORE_INDEX,
+    label_smoothing: float = 0,
 ) -> Tensor:
-    """The mean of -log of the right class's probability. A label that is neither a class nor ignored makes it NaN."""
-    return call("cross_entropy", logits, labels, class_weights, ignore_index=ignore_index)
+    """The mean of -log of the right class's probability. The labels may be probabilities in the logits' shape."""
+    return call(
+        "cross_entropy", logits, labels, class_weights, ignore_index=ignore_index, label_smoothing=label_smoothing
+    )
 
 
 def focal_loss(logits: Tensor, labels: Tensor, gamma: float = 2, ignore_index: int = IGNORE_INDEX) -> Tensor:
@@ -567,4 +734,5 @@ conv1d = conv2d = conv3d = conv
 conv_transpose1d = conv_transpose2d = conv_transpose3d = conv_transpose
 max_pool1d = max_pool2d = max_pool3d = max_pool
 avg_pool1d = avg_pool2d = avg_pool3d = avg_pool
+max_unpool1d = max_unpool2d = max_unpool3d = max_unpool
 interpolate = upsample

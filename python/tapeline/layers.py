@@ -292,15 +292,25 @@ class LeakyReLU(OpLayer):
 class MaxPool(OpLayer):
     """`max_pool` as a layer."""
 
-    def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> None:
-        super().__init__("max_pool", window=kernel_size, stride=stride, padding=padding)
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__(
+            "max_pool", window=kernel_size, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode
+        )
 
 
 class AvgPool(OpLayer):
     """`avg_pool` as a layer."""
 
-    def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0) -> None:
-        super().__init__("avg_pool", window=kernel_size, stride=stride, padding=padding)
+    def __init__(self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, **options: Any) -> None:
+        super().__init__("avg_pool", window=kernel_size, stride=stride, padding=padding, **options)
 
 
 class Upsample(Module):

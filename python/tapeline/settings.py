@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -87,6 +87,35 @@ def random_scope(seed: int, purpose: str = "", position: int = 0) -> Iterator[No
 _global_generators = threading.RLock()
 
 
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def global_generator_states() -> tuple[Any, Any, Any]:
+    """Those of Python, NumPy and PyTorch."""
+    return random.getstate(), np.random.get_state(), _torch_generator() and _torch_generator().get_state()
+
+
+@contextmanager
+def global_generators_at(states: tuple[Any, Any, Any] | None = None) -> Iterator[None]:
+    """Gives the global generators these states, and then puts them back. Threads take turns at it."""
+
+    def set_states(python: Any, numpy: Any, torch: Any) -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if torch is not None:
+            _torch_generator().set_state(torch)
+
+    with _global_generators:
+        outer = global_generator_states()
+        try:
+            if states is not None:
+                set_states(*states)
+            yield
+        finally:
+            set_states(*outer)
+
+
 @contextmanager
 def seeded_globals() -> Iterator[None]:
     """Seeds the global generators of Python, NumPy and PyTorch from this thread's stream, and then puts them back.
@@ -94,20 +123,12 @@ def seeded_globals() -> Iterator[None]:
     So users' code repeats and resumes whichever it draws from. Threads take turns at it.
     """
     seed = _core.next_random_bits()
-    torch = getattr(sys.modules.get("torch"), "default_generator", None)
-    with _global_generators:
-        states = random.getstate(), np.random.get_state(), torch and torch.get_state()
+    with global_generators_at():
         random.seed(seed)
         np.random.seed(divmod(seed, 2**32))
-        if torch:
-            torch.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            if torch:
-                torch.set_state(states[2])
+        if _torch_generator():
+            _torch_generator().manual_seed(seed)
+        yield
 
 
 def in_dry_run() -> bool:

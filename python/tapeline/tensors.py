@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -208,9 +208,19 @@ class Tensor:
             raise Error("`data` takes only values of the tensor's own shape and dtype")
         _core.copy(self.detach(), values.detach())
 
-    def backward(self, gradient: Tensor | None = None) -> None:
+    def backward(
+        self, gradient: Tensor | None = None, retain_graph: Bool | None = None, create_graph: Bool = False
+    ) -> None:
         """Adds to the gradient of every leaf behind it, and frees the tape. All but a number need a `gradient`."""
-        _core.backward(self, gradient)
+        _core.backward([self], [] if gradient is None else [gradient], retain_graph, Bool(create_graph))
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> _core.HookHandle:
+        """Calls `hook` with its whole gradient. A tensor that the hook returns takes that gradient's place."""
+        return _core.register_hook(self, hook)
+
+    def retain_grad(self) -> None:
+        """Makes the `grad` of an op's result add up as a leaf's does."""
+        _core.retain_grad(self)
 
     def detach(self) -> Tensor:
         """A view that is off the tape."""
@@ -360,19 +370,6 @@ class Tensor:
         if not -self.size(dim) <= index < self.size(dim):
             raise IndexError(f"there is no index {index} in dimension {dim}, whose size is {self.size(dim)}")
         return self.narrow(dim, index, 1).squeeze(dim)
-
-    def split(self, sizes: Sizes, dim: Int = 0) -> tuple[Tensor, ...]:
-        """Cuts a dimension into parts of these sizes, or of one size with a shorter last part."""
-        total = self.size(dim)
-        if not isinstance(sizes, Sequence):
-            sizes = [min(sizes, total - start) for start in range(0, total or 1, sizes)]
-        if sum(sizes) != total:
-            raise Error(f"split: the sizes {list(sizes)} do not add up to {total}")
-        return tuple(self.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes))
-
-    def chunk(self, chunks: Int, dim: Int = 0) -> tuple[Tensor, ...]:
-        """Cuts a dimension into at most so many parts of one size."""
-        return self.split(-(-self.size(dim) // chunks) or 1, dim)
 
     def unbind(self, dim: Int = 0) -> tuple[Tensor, ...]:
         """Each entry of a dimension."""
@@ -632,6 +629,19 @@ class Tensor:
     index_select = F.index_select
     scatter_add = F.scatter_add
     flip = F.flip
+    split = F.split
+    chunk = F.chunk
+    roll = F.roll
+    sort = F.sort
+    argsort = F.argsort
+    topk = F.topk
+    scatter = F.scatter
+    index_put = F.index_put
+    nonzero = F.nonzero
+    round = F.round
+    trunc = F.trunc
+    expm1 = F.expm1
+    log1p = F.log1p
 
 
 def _tensor_of(handle: _core.Handle, kind: type[Tensor] = Tensor) -> Tensor:
