@@ -19,6 +19,14 @@ FLOATING = (float64, float32, float16, bfloat16)
 _WIDER = {"int8": "int16", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
+def as_dtype(given: Any) -> DType:
+    """Also takes NumPy's and PyTorch's dtypes, and their names."""
+    name = given.name if isinstance(given, DType) else getattr(given, "__name__", str(given)).removeprefix("torch.")
+    if name not in DType.__members__:
+        raise InputError(f"there is no dtype {given!r}; there are {', '.join(DType.__members__)}")
+    return DType[name]
+
+
 def stored_as(dtype: DType) -> np.dtype[Any]:
     """The NumPy type with the same bits. NumPy has no bfloat16."""
     return np.dtype("uint16" if dtype is bfloat16 else dtype.name)

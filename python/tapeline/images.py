@@ -82,9 +82,11 @@ def axes_of_case(shapes: Sequence[Sequence[int]], dims: int, slices: bool = Fals
     return [_spatial(count) + "C" * (rank - count) for rank in ranks]
 
 
-def engine_image(image: Image, axes: str, is_mask: bool = False) -> _core.Image:
-    """Copies an image whose values have these axes."""
+def engine_image(image: Image, axes: str, is_mask: bool = False, channels: int | None = None) -> _core.Image:
+    """Copies an image whose values have these axes. `channels` are those that a model takes."""
     source = image.values
+    if isinstance(source, np.ma.MaskedArray) and np.any(source.mask):
+        raise InputError("a masked array's mask would be lost: give `tl.Image(array.filled(VALUE), nodata=VALUE)`")
     values = np.asarray(source[(slice(None),) * len(source.shape)])
     order = [axis for axis in "ZYXC" if axis in axes]
     if sorted(axes) != sorted(order) or len(axes) != values.ndim or not {"Y", "X"} <= set(axes):
@@ -93,6 +95,10 @@ def engine_image(image: Image, axes: str, is_mask: bool = False) -> _core.Image:
         raise InputError(f"an image holds numbers, but this array is {values.dtype.name} {list(values.shape)}")
     if is_mask and values.dtype.kind in "iu" and max(int(values.max()), -int(values.min())) > 2**24:
         raise InputError("a label in an array may be at most 2^24; number the objects from 1")
+    # Pillow gives the alpha channel that is left out when a file is read.
+    may_have_alpha = image.axes is None and axes == "YXC" and values.shape[-1] in {2, 4} - {channels}
+    if may_have_alpha and values.dtype == np.uint8 and (values[..., -1] == 255).all():
+        values = values[..., :-1]
     kind = values.dtype.name
     if kind not in _SAMPLE_TYPES:
         fits = values.dtype.kind != "f" and max(int(values.max()), -int(values.min())) < 2**30

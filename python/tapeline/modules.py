@@ -376,6 +376,9 @@ class RegisteredModel(Model):
         has_own_forward = type(self).forward is not RegisteredModel.forward
         return super().training_outputs(x) if has_own_forward else self._model.training_outputs(x)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({sum(each.numel() for each in self.parameters()):,} parameters)"
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_model", "_root")}
 

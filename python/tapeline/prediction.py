@@ -101,7 +101,9 @@ class Predictor:
             else:
                 given = as_image(image)
                 axes = given.axes or axes_for_model(given.values.shape, self._dims, self._channels)
-                result, probabilities, warnings = self._predictor.predict(engine_image(given, axes))
+                result, probabilities, warnings = self._predictor.predict(
+                    engine_image(given, axes, False, self._channels)
+                )
         for text in warnings:
             warn(text)
         return Prediction(array_of(result), array_of(probabilities) if self._probabilities else None, warnings)

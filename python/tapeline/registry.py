@@ -62,7 +62,7 @@ def _operand(value: Any, op: str) -> Any:
         return float(value)
     if isinstance(value, np.ndarray):
         return tensors.tensor(value)
-    raise TypeError(f"{op}: its inputs are tensors and numbers, not {type(value).__name__}; `tl.tensor` converts")
+    raise TypeError(f"{op}: its inputs are tapeline's tensors and numbers, not {type(value)}; `tl.tensor` converts")
 
 
 def call_all(name: str, inputs: Sequence[Any], options: Options, out: Tensor | None = None) -> list[Tensor]:

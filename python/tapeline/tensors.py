@@ -241,11 +241,11 @@ class Tensor:
         for target in targets:
             if isinstance(target, Tensor):
                 dtype, device = target.dtype, target.device
-            elif isinstance(target, DType):
-                dtype = target
-            else:
+            elif isinstance(target, str):
                 device = target
-        result = self if dtype is None or dtype is self.dtype else _core.cast(self, dtype)
+            else:
+                dtype = target
+        result = self if dtype is None or dtype is self.dtype else _core.cast(self, dtypes.as_dtype(dtype))
         return result if device is None or device == self.device else _core.move(result, device)
 
     def cpu(self) -> Tensor:
@@ -696,27 +696,27 @@ def full(
 ) -> Tensor:
     """Has one value throughout. Its dtype is by default that of `tensor(value)`."""
     dtype = dtype or DType[dtypes.as_array(value).dtype.name]
-    return _core.full(as_list(shape), float(value), dtype, device).requires_grad_(requires_grad)
+    return _core.full(as_list(shape), float(value), dtypes.as_dtype(dtype), device).requires_grad_(requires_grad)
 
 
 def zeros(*shape: Sizes, dtype: DType = dtypes.float32, device: str = "cpu", requires_grad: bool = False) -> Tensor:
     """Has 0 throughout."""
-    return _core.full(_sizes(shape), 0, dtype, device).requires_grad_(requires_grad)
+    return _core.full(_sizes(shape), 0, dtypes.as_dtype(dtype), device).requires_grad_(requires_grad)
 
 
 def ones(*shape: Sizes, dtype: DType = dtypes.float32, device: str = "cpu", requires_grad: bool = False) -> Tensor:
     """Has 1 throughout."""
-    return _core.full(_sizes(shape), 1, dtype, device).requires_grad_(requires_grad)
+    return _core.full(_sizes(shape), 1, dtypes.as_dtype(dtype), device).requires_grad_(requires_grad)
 
 
 def rand(*shape: Sizes, dtype: DType = dtypes.float32, device: str = "cpu", requires_grad: bool = False) -> Tensor:
     """Uniform random values in [0, 1), from this thread's stream."""
-    return _core.rand(_sizes(shape), dtype, device).requires_grad_(requires_grad)
+    return _core.rand(_sizes(shape), dtypes.as_dtype(dtype), device).requires_grad_(requires_grad)
 
 
 def randn(*shape: Sizes, dtype: DType = dtypes.float32, device: str = "cpu", requires_grad: bool = False) -> Tensor:
     """Normal random values, from this thread's stream."""
-    return _core.randn(_sizes(shape), dtype, device).requires_grad_(requires_grad)
+    return _core.randn(_sizes(shape), dtypes.as_dtype(dtype), device).requires_grad_(requires_grad)
 
 
 def randint(low: int, high: int, shape: Sizes, dtype: DType = dtypes.int64, device: str = "cpu") -> Tensor:

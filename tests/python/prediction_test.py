@@ -34,7 +34,17 @@ def test_an_array_is_predicted_as_its_file_is(model: Path) -> None:
     assert (np.asarray(Image.open(tl.Predictor(model).predict_files("a.png", "more")["results"][0])) == right).all()
 
 
-@pytest.mark.parametrize("wrong", [np.zeros(3), np.zeros((0, 4)), np.full((4, 4), np.nan), [["a"]], np.ones((2,) * 5)])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        np.zeros(3),
+        np.zeros((0, 4)),
+        np.full((4, 4), np.nan),
+        [["a"]],
+        np.ma.array(np.eye(4), mask=np.eye(4)),
+        np.ones((2,) * 5),
+    ],
+)
 def test_what_is_no_image_is_a_value_error(model: Path, wrong: Any) -> None:
     with pytest.raises(ValueError):
         tl.Predictor(model).predict(wrong)
@@ -43,6 +53,8 @@ def test_what_is_no_image_is_a_value_error(model: Path, wrong: Any) -> None:
 def test_colours_first_or_last_train_as_their_files() -> None:
     last = {name: (np.dstack([image, image // 2, 255 - image]), mask) for name, (image, mask) in cases().items()}
     right = tl.train(project(Path("data"), last))
+    opaque = {name: (np.asarray(Image.fromarray(each).convert("RGBA")), mask) for name, (each, mask) in last.items()}
+    assert per_step(tl.train(CONFIG, cases=opaque)) == per_step(tl.train(project(Path("opaque"), opaque)))
     first = {name: (np.moveaxis(image, -1, 0), mask.astype(np.int64)) for name, (image, mask) in last.items()}
     assert per_step(tl.train(CONFIG, cases=last)) == per_step(tl.train(CONFIG, cases=first)) == per_step(right)
     predictor = tl.Predictor(right, probabilities=True)

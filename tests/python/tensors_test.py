@@ -92,6 +92,8 @@ def test_dtypes_follow_pytorch_and_lose_no_value() -> None:
     assert tl.tensor(0.1, tl.float64).item() == 0.1 and tl.tensor(1 + 2**-9, tl.bfloat16).item() == 1
     assert (tl.arange(4) ** 2).tolist() == [0, 1, 4, 9] and (tl.arange(4) ** 5).dtype == tl.int64
     assert (tl.tensor([-7, 2**30 + 1]) // 2).tolist() == [-4, 2**29] and tl.arange(3).clamp(1).dtype == tl.int64
+    foreign: Any = np.float16
+    assert tl.zeros(1, dtype=foreign).dtype == tl.ones(1).to(foreign).dtype == tl.float16
     assert set(tl.randint(2, 5, 100).tolist()) == {2, 3, 4}
     assert f"{tl.tensor(0.25):.1%}" == "25.0%" and repr(tl.arange(2)) == "tensor([0, 1], dtype=int64)"
     with pytest.raises(ValueError, match="complex"):
