@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from . import _core
+from .modules import outermost_call
 from .settings import global_generator_states, global_generators_at
 from .tensors import Tensor
 
@@ -46,7 +47,7 @@ def checkpoint(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Re
 
     The backward pass calls it again, with the same random numbers and autocast, so no bit changes.
     """
-    states = global_generator_states()
+    states, scope = global_generator_states(), outermost_call.scope
     results: list[Result] = []
     # The engine holds the tensors, since a write in place on the tape makes the caller's objects stand for others.
     others = {place: each for place, each in enumerate(args) if not isinstance(each, Tensor)}
@@ -56,7 +57,7 @@ def checkpoint(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Re
         if is_first:
             results.append(function(*given, **kwargs))
         else:
-            with global_generators_at(states):
+            with global_generators_at(states), outermost_call.under(scope):
                 function(*given, **kwargs)
 
     is_first = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -39,6 +39,14 @@ class _OutermostCall(threading.local):
 
     scope: Callable[[], AbstractContextManager[None]] | None = None
 
+    @contextmanager
+    def under(self, scope: Callable[[], AbstractContextManager[None]] | None) -> Iterator[None]:
+        outer, self.scope = self.scope, scope
+        try:
+            yield
+        finally:
+            self.scope = outer
+
 
 outermost_call = _OutermostCall()
 
@@ -65,12 +73,8 @@ class Module:
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         if (scope := outermost_call.scope) is None:
             return self.forward(*inputs, **options)
-        outermost_call.scope = None
-        try:
-            with scope():
-                return _widened(self.forward(*inputs, **options))
-        finally:
-            outermost_call.scope = scope
+        with outermost_call.under(None), scope():
+            return _widened(self.forward(*inputs, **options))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):

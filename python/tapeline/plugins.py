@@ -22,7 +22,7 @@ from .dtypes import Array, memory_of
 from .errors import InputError
 from .modules import ModelCode
 from .registry import Options, engine_options, python_options
-from .settings import seeded_globals
+from .settings import random_scope, seeded_globals
 from .tasks import Task, TaskCode
 from .tensors import Tensor
 
@@ -123,7 +123,7 @@ def _augment(augmentation: Function, size: list[int], *rest: Any) -> None:
         for block, (kind, shape) in zip(blocks, forms, strict=True)
     ]
     patch = TrainingPatch(*before)
-    with seeded_globals():
+    with random_scope(seed, "augmentation"), seeded_globals():
         augmentation(patch, np.random.default_rng(seed))
     for block, old, (name, new) in zip(blocks, before, vars(patch).items(), strict=False):
         if old is not None:
@@ -186,6 +186,7 @@ def _load_python_file(name: str) -> None:
 class _Passed(threading.local):
     objects: Mapping[str, Any] = {}
     used: set[str] = set()
+    parameters: Sequence[Tensor] = ()
 
 
 _passed = _Passed()
@@ -202,6 +203,7 @@ def passing(**objects: Any) -> Iterator[None]:
             raise InputError(f"this run was not trained with `{min(unused)}=`, so leave that out")
     finally:
         _passed.objects, _passed.used = outer
+        _passed.parameters = ()
 
 
 def _take(name: str) -> Any:
@@ -211,8 +213,22 @@ def _take(name: str) -> Any:
     return _passed.objects[name]
 
 
+def _make_passed_model(options: Options) -> ModelCode:
+    """A run makes several models, such as one for the moving average, which must not be each other."""
+    code = _make_model("model=", _take("model"), False, options)
+    earlier, _passed.parameters = _passed.parameters, code.module.parameters()
+    if any(
+        new.requires_grad and new.shares_storage(old) for old, new in zip(earlier, _passed.parameters, strict=False)
+    ):
+        raise InputError(
+            "`model` must make new weights each time that it is called. "
+            "To start from those of a module, give `lambda: copy.deepcopy(module)`"
+        )
+    return code
+
+
 _core.register_plugin_loader(".py", _load_python_file)
-_core.register_model("python", lambda options: _make_model("model=", _take("model"), False, options))
+_core.register_model("python", _make_passed_model)
 _core.register_source("python", lambda _: _take("cases"))
 _core.register_source("python_val", lambda _: _take("val_cases"))
 register_task("python", lambda: _take("dataset"))

@@ -160,11 +160,8 @@ class TaskCode:
     ) -> list[tuple[str, Tensor]]:
         device_type, enabled, dtype, policies = precision
         module, check = module_of(model)
-        outermost_call.scope = partial(autocast, device_type, dtype, True, policies) if enabled else None
-        try:
+        with outermost_call.under(partial(autocast, device_type, dtype, True, policies) if enabled else None):
             terms = self._terms(module, dict(fields), step)
-        finally:
-            outermost_call.scope = None
         check()
         return terms
 

@@ -92,8 +92,12 @@ def test_a_plan_is_a_config_that_trains() -> None:
 
 
 def test_a_python_model_predicts_and_exports_and_is_asked_for(model: Path) -> None:
+    class Cropped(tl.Module):
+        def forward(self, x: tl.Tensor) -> tl.Tensor:
+            return x[:, :, 1:-1, 2:]
+
     def make() -> tl.Module:
-        return tl.Sequential(tl.Conv2d(1, 3, 3, padding=1), tl.BatchNorm(3), tl.ReLU(), tl.Conv2d(3, 2, 1))
+        return tl.Sequential(tl.Conv2d(1, 3, 3, padding=2), Cropped(), tl.BatchNorm(3), tl.ReLU(), tl.Conv2d(3, 2, 1))
 
     run = tl.train(WITHOUT_MODEL, cases=cases(), model=make)
     assert tl.Predictor(run, model=make).predict(scene(0)[0]).result.shape == (32, 32)

@@ -1,5 +1,6 @@
 """The trainer from Python: on files, on arrays, and with the user's own model, data, loss and plugins."""
 
+import functools
 import os
 import random
 import sys
@@ -81,7 +82,7 @@ class Denoiser(tl.Module):
         return self.body(x * level + self.shift)
 
 
-def denoising(model: Denoiser, batch: dict[str, tl.Tensor], step: int) -> dict[str, tl.Tensor]:
+def denoising(model: Any, batch: dict[str, tl.Tensor], step: int) -> dict[str, tl.Tensor]:
     noise = tl.randn_like(batch["clean"])
     guess = model(batch["clean"] + noise, tl.rand(1) + np.random.rand())
     assert guess.dtype == tl.float32 and batch["index"].dtype == tl.int64 and tl.autocast_dtype() is None
@@ -106,6 +107,14 @@ def test_any_data_set_and_loss_resume_and_verify() -> None:
     with pytest.raises(ValueError, match="trained from Python"):
         tl.verify(result)
     assert "trained from Python" in command("verify", result.folder, status=2).stderr
+
+
+def test_checkpointing_a_module_in_a_loss_changes_no_bit() -> None:
+    def losses(model: Denoiser, batch: dict[str, tl.Tensor], step: int) -> dict[str, tl.Tensor]:
+        return denoising(functools.partial(tl.checkpoint, model), batch, step)
+
+    ours, right = (tl.train(OWN, model=Denoiser, dataset=Noisy(), loss=each) for each in (losses, denoising))
+    assert per_step(ours) == per_step(right)
 
 
 def test_an_own_task_validates_and_cross_validates() -> None:
@@ -202,6 +211,7 @@ def total(model: tl.Module, batch: tl.Tensor, step: int) -> Any:
         ({}, {"cases": {"a": (scene(0)[0], scene(0, (8, 8))[1])}}, "8"),
         ({}, {"cases": cases(), "model": tl.Identity()}, "a function"),
         (CONFIG, {"cases": cases(), "model": lambda: tl.UNet()}, "channels"),
+        ({}, {"cases": cases(), "model": functools.cache(lambda: tl.Conv2d(1, 2, 1))}, "new weights"),
         ({}, {"cases": cases(), "model": Listed}, "Listed.layers"),
         ({}, {"dataset": [np.ones(2)]}, "go together"),
         ({}, {"dataset": [], "loss": total, "model": lambda: tl.Linear(2, 1)}, "no item"),
