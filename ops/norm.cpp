@@ -1,5 +1,3 @@
-#include <tapeline/fixed_statistics.h>
-#include <utility>
 #include "ops/define.h"
 
 namespace tapeline {
@@ -10,8 +8,6 @@ struct Population {
   Shape dims;
   double count = 1;
   int64_t groups = 0;
-  /// As for instance and group norm, whose statistics would differ between the tiles of an image.
-  bool is_an_image = false;
 
   Population(const Tensor& x, const Shape& along, int64_t channel_groups = 0) : dims(along), groups(channel_groups) {
     for (const int64_t dim : dims) count *= static_cast<double>(x.shape()[dim]);
@@ -27,7 +23,10 @@ struct Population {
   }
 };
 
-using Moments = FixedStatistics::Moments;
+struct Moments {
+  Tensor mean;
+  Tensor variance;
+};
 
 /// The mean of a corner that holds at least 1 / kShare of the population. Whatever the values, the square of its
 /// distance from the whole mean is then at most kShare variances.
@@ -93,8 +92,7 @@ Tensor normalize(const Tensor& x, const Population& population, const Tensor& we
   TAPELINE_CHECK(is_floating(x.dtype()), "{}: it needs a floating-point input, not {}", OpScope::label().name,
                  to_string(x.dtype()));
   if (x.numel() == 0) return x.clone();
-  const auto measure = [&] { return moments_of(x.detach(), population); };
-  const Moments moments = population.is_an_image ? FixedStatistics::next(measure) : measure();
+  const Moments moments = moments_of(x.detach(), population);
   const DType dtype = moments.mean.dtype();
   const Tensor inverse_spread =
       map({moments.variance, eps}, dtype, [](Arg variance, Arg eps) { return 1 / sqrt(variance + eps); });
@@ -129,7 +127,6 @@ Tensor normalize_channels(const Tensor& x, const Tensor& weight, const Tensor& b
   Shape dims = natural_order(x.dim()).from(2);
   if (batch != nullptr) dims.insert(0, 0);
   Population population(x, dims, groups);
-  population.is_an_image = batch == nullptr;
   if (groups == 0 && population.count == 1) {
     fail<InputError>(
         "{}: the input {} has a single value for each channel, which has no spread; use a larger patch or "
@@ -239,25 +236,6 @@ Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const T
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight, const Tensor& bias,
                   double eps) {
   return kLayerNorm({x, weight, bias}, {{"normalized_shape", normalized_shape}, {"eps", eps}});
-}
-
-namespace {
-
-thread_local FixedStatistics* current_statistics = nullptr;
-
-}  // namespace
-
-FixedStatistics::Scope::Scope(FixedStatistics* statistics) : outer_(std::exchange(current_statistics, statistics)) {
-  if (statistics != nullptr) statistics->used_ = 0;
-}
-
-FixedStatistics::Scope::~Scope() { current_statistics = outer_; }
-
-FixedStatistics::Moments FixedStatistics::next(const std::function<Moments()>& measure) {
-  if (current_statistics == nullptr) return measure();
-  if (current_statistics->used_ == current_statistics->recorded_.size())
-    current_statistics->recorded_.push_back(measure());
-  return current_statistics->recorded_[current_statistics->used_++];
 }
 
 }  // namespace tapeline

@@ -73,7 +73,7 @@ class Formats : public ScratchTest {
 
   Image again(const Image& image, const Reading& reading, const std::string& extension = "") {
     const std::filesystem::path file = at("result" + (extension.empty() ? result_extension(image) : extension));
-    write_signed_image(file, image, "tapeline 0123");
+    write_image(file, image);
     return read_image_as(file, reading);
   }
 };
@@ -102,7 +102,6 @@ TEST_F(Formats, AnyAffineSurvivesEveryVolumeFormat) {
       EXPECT_EQ(result_extension(image), next);
       EXPECT_EQ(image.values, first.values) << next;
       EXPECT_EQ(grid_mismatch(first, image), "") << next;
-      EXPECT_EQ(signature_of(image), "tapeline 0123");
     }
   }
 }
@@ -300,13 +299,13 @@ TEST_F(Formats, DisplaySettingsChangeValuesOnlyOutsideImageJ) {
     TIFFSetField(file, TIFFTAG_PHOTOMETRIC, PHOTOMETRIC_PALETTE);
     TIFFSetField(file, TIFFTAG_COLORMAP, none.data(), rising.data(), none.data());
   };
-  Reading format_1;
-  format_1.format_1 = true;
+  Reading as_stored;
+  as_stored.as_stored = true;
   EXPECT_THAT(read_image(tiff("", {1, 1, 2, 1}, white)).values, ElementsAre(255, 254));
-  EXPECT_THAT(read_image_as(at("a.tif"), format_1).values, ElementsAre(0, 1));
+  EXPECT_THAT(read_image_as(at("a.tif"), as_stored).values, ElementsAre(0, 1));
   for (const Edit& edit : {white, green})
     EXPECT_THAT(read_image(tiff("ImageJ=1.5\n", {1, 1, 2, 1}, edit)).values, ElementsAre(0, 1));
-  EXPECT_EQ(read_image_as(at("a.tif"), format_1).channels, 3);
+  EXPECT_EQ(read_image_as(at("a.tif"), as_stored).channels, 3);
   const Edit truth_values = [&](TIFF* file) {
     white(file);
     TIFFSetField(file, TIFFTAG_BITSPERSAMPLE, 1);
@@ -358,7 +357,92 @@ TEST_F(Formats, NoDataIsDeclaredAndKept) {
   EXPECT_THAT(encode_png(mask), HasSubstr("tRNS\0\3"s));
   mask.palette.resize(4, {1, 2, 3});
   EXPECT_THAT(encode_png(mask), HasSubstr("tRNS\xff\xff\xff\0"s));
-  EXPECT_EQ(signature_of(again(mask, {})), "tapeline 0123");
+}
+
+TEST_F(Formats, AFillValueIsFoundOnlyFarFromAllOthers) {
+  Reading reading;
+  reading.finds_fill = true;
+  const auto nodata_of = [&](std::vector<float> values) {
+    return again(row_of(std::move(values), 1, SampleType::Float32), reading, ".tif").nodata;
+  };
+  EXPECT_EQ(nodata_of({3, -9999, 200, -9999}), -9999);
+  EXPECT_EQ(nodata_of({-32768, -1024, 3000}), -32768);
+  EXPECT_EQ(nodata_of({-9999, -9999}), -9999);
+  EXPECT_EQ(nodata_of({0.1, -5000, 0.9}), -5000);
+  EXPECT_EQ(nodata_of({1, 9.96921e36F, 2}), 9.96921e36F);
+  EXPECT_EQ(nodata_of({-3024, -1000, 400}), std::nullopt);
+  EXPECT_EQ(nodata_of({-32768, -32000, 0, 32767}), std::nullopt);
+  EXPECT_EQ(nodata_of({-1000, 0, 0}), std::nullopt);
+}
+
+TEST_F(Formats, AnEnlargedImageIsWrittenOverTheSameBox) {
+  const auto check = [&](Image image, const char* extension) {
+    const double before = grid_of(image).spacing()[2];
+    enlarge(image, {1, 3, 3});
+    const Image read = again(image, {}, extension);
+    EXPECT_EQ(read.values, image.values);
+    EXPECT_NEAR(grid_of(read).spacing()[2], before / 3, 1e-6);
+    EXPECT_EQ(grid_mismatch(image, read), "");
+  };
+  nifti_1_header header = nifti_header({3, 1, 2, 1});
+  header.srow_x[0] = -2;
+  check(read_image(put("a.nii", nifti_of(header, std::vector<int16_t>{1, 2, 3, 4, 5, 6}))), ".nii");
+  images::TiffTags tags;
+  for (const auto& [tag, numbers] : std::map<uint32_t, std::vector<double>>{{33550, {10, 10, 0}}, {33922, {1, 1, 0, 500, 400, 0}}})
+    tags.geo[tag].assign(reinterpret_cast<const char*>(numbers.data()), 8 * numbers.size());
+  check(read_image(tiff("", {1, 2, 3, 1}, [&](TIFF* file) { images::write_geo_tags(file, tags); })), ".tif");
+}
+
+TEST_F(Formats, DecimalCommasAreRead) {
+  const std::string meta = "NDims = 2\nDimSize = 2 1\nElementSpacing = 1,5 2,5\nElementType = MET_UCHAR\n";
+  const std::string nrrd = "NRRD0004\ntype: uchar\ndimension: 2\nsizes: 2 1\nencoding: raw\nspacings: 1,5 2,5\n\n";
+  for (const auto& file : {put("a.mha", meta + "ElementDataFile = LOCAL\nab"), put("a.nrrd", nrrd + "ab")})
+    EXPECT_THAT(grid_of(read_image(file)).spacing(), ElementsAre(testing::_, 2.5, 1.5)) << file;
+}
+
+TEST_F(Formats, AMaskWithOnlyItsScansQformLiesOnThatScan) {
+  const std::vector<int16_t> voxels = {1, 2, 3, 4, 5, 6};
+  nifti_1_header of_mask = nifti_header({3, 2, 1, 1}), of_scan = of_mask;
+  of_scan.qform_code = NIFTI_XFORM_SCANNER_ANAT;
+  std::fill_n(of_scan.pixdim, 4, 1);
+  of_scan.srow_x[0] = -1;
+  of_scan.srow_x[3] = 7;
+  const Image scan = read_image(put("scan.nii", nifti_of(of_scan, voxels)), {3});
+  Image mask = read_image(put("mask.nii", nifti_of(of_mask, voxels)), {3});
+  ASSERT_NE(mask.values, scan.values);
+  uncrop_segmentation(mask, scan);
+  EXPECT_EQ(grid_mismatch(scan, mask), "");
+  EXPECT_EQ(mask.values, scan.values);
+
+  of_mask.srow_y[3] = 4;
+  mask = read_image(put("mask.nii", nifti_of(of_mask, voxels)), {3});
+  uncrop_segmentation(mask, scan);
+  EXPECT_NE(grid_mismatch(scan, mask), "");
+}
+
+TEST_F(Formats, ChannelsThatAreNoColoursGetAPageEach) {
+  Image maps{{2, 1, 2}, 3, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}, SampleType::Float32};
+  EXPECT_EQ(again(maps, {{3}}, ".tif").values, maps.values);
+  write_image(at("maps.tif"), maps);
+  const images::TiffFile file = images::open_tiff(at("maps.tif"), "r");
+  EXPECT_EQ(TIFFNumberOfDirectories(file.get()), 6);
+  EXPECT_THAT(read_file(at("maps.tif")), testing::AllOf(HasSubstr("channels=3"), HasSubstr("slices=2"), testing::Not(HasSubstr("images="))));
+}
+
+TEST_F(Formats, AFormatOfOnesOwnIsReadTurnedAndWritten) {
+  const auto read = [](const std::filesystem::path& file, const Reading&) {
+    const std::string bytes = read_file(file);
+    Image image{{1, 1, std::ssize(bytes)}, 1, {bytes.begin(), bytes.end()}};
+    set_grid(image, {Grid::Space::Patient, {{{0, 0, 1}, {0, 1, 0}, {-2, 0, 0}}}, {}, "mm"});
+    return image;
+  };
+  if (!file_formats().has("line")) file_formats().add("line", {{".line.txt"}, read});
+  const Image image = read_image(put("lines/a.Line.txt", "\1\2\3"), {3});
+  EXPECT_THAT(image.values, ElementsAre(3, 2, 1));
+  EXPECT_THAT(list_images(at("lines")), ElementsAre(at("lines/a.Line.txt")));
+  EXPECT_EQ(image_stem("a.line.txt"), "a");
+  EXPECT_EQ(result_extension(image), ".tif");
+  EXPECT_EQ(grid_mismatch(image, again(image, {{3}}, ".nii")), "");
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ TEST_F(Pictures, AContactSheetReplacesOnlyAnother) {
   const Image sheet = read_image(at("sheet.png"));
   const Color tint = dataset.spec().classes.colors()[1];
   EXPECT_NE(std::search(sheet.values.begin(), sheet.values.end(), tint.begin(), tint.end()), sheet.values.end());
-  EXPECT_THAT([&] { write_contact_sheet(dataset, at("masks/a.png")); }, Refuses("a.png", "not a contact sheet"));
+  EXPECT_THAT([&] { write_contact_sheet(dataset, at("masks/a.png")); }, Refuses("a.png", "is kept"));
 }
 
 }  // namespace

@@ -37,15 +37,19 @@ class Normalization(ExportTest):
             with self.subTest(method):
                 self.assert_agrees(self.train(pictures(), f"data.normalize={method}"), awkward(1)[:3])
 
+    def test_what_auto_chooses(self) -> None:
+        framed = np.pad(awkward(2)[0], [(0, 0), (3, 0), (5, 2)])
+        framed[:, 9, 9] = 0
+        for method in ["{least_std: 90, background: -0.4, border: true}", "{mean: 90, std: 40, border: true}"]:
+            with self.subTest(method):
+                self.assert_agrees(self.train(pictures(2), f"data.normalize={method}"), [framed, *awkward(2)[:3]])
+
     def test_imagenet_knows_white(self) -> None:
         image = noise(3, PICTURES[1])
         for dtype, factor in [("uint8", 1), ("uint16", 257), ("float32", 1.5 / 255)]:
             with self.subTest(dtype):
                 run = self.train([(each * factor).astype(dtype) for each in pictures(3)], "data.normalize=imagenet")
-                if dtype == "uint16":
-                    self.assertIn("give --source-type", self.refusal(run))
-                options = ["--source-type", dtype] if dtype == "uint16" else []
-                self.assert_agrees(run, [(image.astype(float) * factor).astype(dtype)], *options)
+                self.assert_agrees(run, [(image.astype(float) * factor).astype(dtype)])
         session = self.assert_agrees(run, [image], "--source-type", "uint8")
         self.assertIn("white is 255", " ".join(metadata(session)["left_to_caller"]))
 

@@ -113,7 +113,8 @@ class ExportTest(unittest.TestCase):
 
     def predict(self, model: Path, files: Sequence[Path], probabilities: bool = True) -> list[Array]:
         out = self.folder()
-        self.call("predict", model, *files, "--out", out, *WITH_PLUGINS, *["--probabilities"] * probabilities)
+        options = ["--accept-unlike", *WITH_PLUGINS, *["--probabilities"] * probabilities]
+        self.call("predict", model, *files, "--out", out, *options)
         results = out / "probabilities" if probabilities else out
         return [read(next(results.glob(file.name.split(".")[0] + ".*"))) for file in files]
 

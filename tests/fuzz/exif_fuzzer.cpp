@@ -11,7 +11,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
     // With no end marker, the walk over a JPEG's segments runs, and the decoder does not.
     if (bytes.find("\xff\xd9") == std::string_view::npos)
-      tapeline::images::decode_jpeg_or_bmp("\xff\xd8" + std::string(bytes), tapeline::ImageFormat::Jpeg);
+      tapeline::images::decode_jpeg("\xff\xd8" + std::string(bytes));
   } catch (const tapeline::InputError&) {
     return 0;
   }

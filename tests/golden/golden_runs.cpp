@@ -53,6 +53,7 @@ model: {{dims: {0}, channels: [8, 12], dropout: 0.1}}
 data:
   train: {{images: images{0}, targets: masks{0}}}
   val: 0
+  normalize: zscore
   patch: {1}
   augment: {{flip: true, rotate: 20, scale: 0.1, elastic: 1, gamma: 0.2, noise: 0.1}}
 schedule: {{type: cosine}}

@@ -1,6 +1,7 @@
-// What version 0.1.0 (commit 94940c5) wrote and answered. These files are never written again. Each folder has
-// generated data, a `run` that was stopped after 20 of its 24 steps, that run's `predicted` results, and in whole.jsonl
-// the metrics after it was resumed. answers.txt is the output of released_program.cpp.
+// What the releases wrote and answered: "pictures" and "volumes" are of 0.1.0 (commit 94940c5), "calibrated" and "scans"
+// of 0.2.0 (commit 6763d72). These files are never written again. Each folder has generated data, a `run` that was
+// stopped after 20 of its 24 steps, that run's `predicted` results, and in whole.jsonl the metrics after it was resumed.
+// answers.txt is the output of released_program.cpp under 0.1.0.
 
 #include <tapeline/tapeline.h>
 
@@ -31,7 +32,7 @@ class ReleasedRun : public ScratchTest, public testing::WithParamInterface<std::
 
 TEST_P(ReleasedRun, ResumesAsTheReleaseDid) {
   const std::string earlier_lines = read_file(root / "run/metrics.jsonl");
-  const fs::path targets = root / (GetParam() == "pictures" ? "masks" : "targets");
+  const fs::path targets = root / (GetParam() == "volumes" ? "targets" : "masks");
   const Config config = load_config(
       root / "run", {"data.train.images=" + (root / "images").string(), "data.train.targets=" + targets.string()});
   const TrainResult result = train(config, {.out = root / "run", .resume = true});
@@ -43,7 +44,7 @@ TEST_P(ReleasedRun, ResumesAsTheReleaseDid) {
 }
 
 TEST_P(ReleasedRun, PredictsAsTheReleaseDid) {
-  const ReadOptions reading{.dims = GetParam() == "pictures" ? 2 : 3};
+  const ReadOptions reading{.dims = GetParam() == "volumes" || GetParam() == "scans" ? 3 : 2};
   for (const char* model : {"run", "run/model.safetensors"}) {
     const fs::path out = root / fs::path(model).stem().concat("-results");
     const std::vector<fs::path> results = Predictor(root / model).predict_files({root / "images"}, out);
@@ -65,7 +66,22 @@ TEST_P(ReleasedRun, ItsChecksumsAreStillChecked) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Release, ReleasedRun, testing::Values("pictures", "volumes"));
+INSTANTIATE_TEST_SUITE_P(Release, ReleasedRun, testing::Values("pictures", "volumes", "calibrated", "scans"));
+
+using RunWithTodaysNumerics = ReleasedRun;
+
+TEST_P(RunWithTodaysNumerics, KeepsItsBitsAndScores) {
+  const std::vector<std::string> moved = {"data.train.images=" + (root / "images").string(),
+                                          "data.train.targets=" + (root / "masks").string()};
+  EXPECT_EQ(verify_run(root / "run", {.overrides = moved}).difference, "");
+  const TrainResult result = train(load_config(root / "run", moved), {.out = root / "run", .resume = true});
+  const std::string whole = read_file(root / "whole.jsonl");
+  EXPECT_THAT(whole, testing::HasSubstr(result.fingerprint));
+  ASSERT_TRUE(result.best.has_value());
+  EXPECT_THAT(whole, testing::HasSubstr(nlohmann::json(result.best->score).dump()));
+}
+
+INSTANTIATE_TEST_SUITE_P(Release, RunWithTodaysNumerics, testing::Values("calibrated", "scans"));
 
 using ReleasedProgram = ScratchTest;
 

@@ -139,7 +139,7 @@ void trainer_and_predictor(const std::filesystem::path& pictures) {
   config.model.options.set("channels", Shape{3, 4});
   config.data.train = {pictures / "images", pictures / "masks"};
   config.data.val = 0.25;
-  config.data.normalize = Normalization::Percentile;
+  config.data.normalize = {{Normalization::Percentile}};
   config.data.classes = {{0, "ground"}, {100, "disc"}, {200, "bar"}};
   config.train = {3, {}, 2};
   struct : Monitor {

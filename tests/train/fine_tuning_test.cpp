@@ -245,5 +245,39 @@ TEST_F(NnUNet, GivesTheSameBitsResumedAndInTwoProcesses) {
   expect_same_in_two_processes("whole", settings);
 }
 
+TEST_F(FineTuning, KeepsTheSourcesPreprocessingEvenOnceTheSourceIsGone) {
+  const auto write_scans = [&](float gain, double spacing) {
+    write_data(std::vector<Shape>(4, {24, 24}), [&](Image& image, Image& target) {
+      for (float& value : image.values) value *= gain;
+      for (float& value : target.values) value *= gain;
+    });
+    for (const char* folder : {"images", "masks"}) {
+      for (const fs::path& file : list_images(root / folder)) {
+        Image image = read_image(file);
+        set_spacing(image, {spacing, spacing}, "mm");
+        write_image(fs::path(file).replace_extension(".nii"), image);
+        fs::remove(file);
+      }
+    }
+  };
+  const auto spec_of = [&](const char* name) {
+    return DataSpec::from_text(load_safetensors(root / name / "model.safetensors").metadata.at(kDataKey));
+  };
+  write_scans(1, 1);
+  run("source", {"data.task=regression"});
+  const DataSpec source = spec_of("source");
+  write_scans(0.8, 0.5);
+  const Strings settings = {"data.task=regression", "model.init_from=" + (root / "source").string()};
+  run("whole", settings);
+  run("parts", settings, {.stop_after = 2});
+  fs::remove_all(root / "source");
+  train(load_config(root / "parts"), {.out = root / "parts", .resume = true});
+  EXPECT_EQ(fingerprints(root / "parts"), fingerprints(root / "whole"));
+  const DataSpec tuned = spec_of("parts");
+  EXPECT_EQ(tuned.steps.normalizer.channels, source.steps.normalizer.channels);
+  EXPECT_EQ(tuned.target.scaling, source.target.scaling);
+  EXPECT_THAT(tuned.steps.spacing.target, ElementsAre(1, 1));
+}
+
 }  // namespace
 }  // namespace tapeline

@@ -155,12 +155,12 @@ TEST_F(Predicting, ReadsAndFinishesBesideTheModelOnlyWithinTheMemoryLimit) {
     } monitor;
     const std::future<void> second = monitor.second_ran.get_future();
     CaseLoop loop({{"large", {"large"}}, {"small", {"small"}}}, {}, monitor);
-    const auto read = [&](const CaseFiles& files, std::vector<std::string>* warnings) {
+    const auto read = [&](const CaseFiles& files) {
       EXPECT_EQ(std::this_thread::get_id() != caller, has_room && files.name == "small");
       const Shape size = Shape::filled(2, files.name == "small" ? 24 : has_room ? 2100 : 300);
-      return ensemble.prepare({Image{size, 1, std::vector<float>(size.product())}}, files, warnings);
+      return ensemble.prepare({Image{size, 1, std::vector<float>(size.product())}}, files);
     };
-    const auto finish = [&](size_t index, const ModelInput&, const ModelOutput&) {
+    const auto finish = [&](size_t index, const ModelCase&) {
       if (index > 0) return;
       EXPECT_EQ(second.wait_for(std::chrono::milliseconds(has_room ? 60000 : 100)) == std::future_status::ready,
                 has_room);
@@ -202,7 +202,7 @@ TEST_F(Predicting, AveragesOnlyTheFlipsOfTraining) {
 
 TEST_F(Predicting, AFlatModelTakesEachFrameAsAnImageOfItsOwn) {
   for (const char* task : {"segmentation", "regression"}) {
-    Predictor predictor(run(task, {std::string("data.task=") + task}).folder);
+    Predictor predictor(run(task, {std::string("data.task=") + task, "data.normalize=zscore"}).folder);
     Image stack{{3, 21, 26}};
     std::vector<float> expected;
     for (int index = 0; index < 3; ++index) {
@@ -272,6 +272,59 @@ TEST_F(Predicting, ReplacesOnlyItsOwnUneditedResults) {
     EXPECT_THAT([&] { predict(first); }, Refuses(result.string(), "is kept"));
     EXPECT_EQ(read_file(result), bytes);
   }
+}
+
+TEST_F(Predicting, AReplacedResultTakesItsProbabilitiesWithIt) {
+  const fs::path first = run("first").folder, second = run("second", {"seed=1", "train.steps=1"}).folder;
+  Predictor(first, {.probabilities = true}).predict_files({root / "images/0.png"}, root / "out");
+  Predictor(first).predict_files({root / "images/0.png"}, root / "out");
+  EXPECT_TRUE(fs::exists(root / "out/probabilities/0.tif"));
+  Predictor(second).predict_files({root / "images/0.png"}, root / "out");
+  EXPECT_FALSE(fs::exists(root / "out/probabilities/0.tif"));
+}
+
+TEST_F(Predicting, RefusesOtherUnitsUnlessTheyAreAccepted) {
+  const fs::path folder = run("run").folder;
+  Image image = make_ball({24, 28}, 0).first;
+  for (float& value : image.values) value /= 255;
+  image.type = SampleType::Float32;
+  write_image(at("new/a.tif"), image);
+  const Exit refused = command({"predict", folder, "new", "images/0.png", "--out", "out"});
+  EXPECT_EQ(refused.status, 2);
+  EXPECT_THAT(refused.err, testing::AllOf(testing::HasSubstr("a.tif: its values"), testing::HasSubstr("--accept-unlike")));
+  EXPECT_THAT(list_images(root / "out"), testing::ElementsAre(root / "out/0.png"));
+  EXPECT_THAT(Predictor(folder, {.accept_unlike = true}).predict(image).warnings,
+              testing::ElementsAre(testing::HasSubstr("its values")));
+}
+
+TEST_F(Predicting, SaysThatARunIsUnfinished) {
+  EXPECT_THAT(Predictor(run("run", {}, {.stop_after = 2}).folder).predict(root / "images/0.png").warnings,
+              testing::ElementsAre(testing::HasSubstr("stopped at step 2")));
+  EXPECT_THAT(Predictor(resume("run").folder).predict(root / "images/0.png").warnings, testing::IsEmpty());
+}
+
+TEST_F(Predicting, GoesOnPastAnImageThatIsTooLargeForTheMemory) {
+  Ensemble ensemble({run("run").folder / "model.safetensors"}, {});
+  CaseLoop loop({{"huge", {"huge"}}, {"0", {root / "images/0.png"}}}, {}, Monitor::silent());
+  const auto read = [&](const CaseFiles& files) { return files.name == "huge" ? throw std::bad_alloc() : ensemble.read(files); };
+  size_t finished = 0;
+  loop.run(ensemble, read, [&](size_t index, const ModelCase&) { finished = index; }, 1);
+  EXPECT_EQ(finished, 1);
+  EXPECT_THAT([&] { loop.fail_if_any({}); }, Refuses("huge: there is not enough memory"));
+}
+
+TEST_F(Predicting, AVolumeModelTakesEachTimePointByItself) {
+  write_data(std::vector<Shape>(4, {8, 12, 12}));
+  Predictor predictor(run("run", {"model.dims=3", "data.patch=auto"}).folder, {.probabilities = true});
+  const Image first = make_ball({8, 12, 12}, 0).first, second = make_ball({8, 12, 12}, 1).first;
+  Image series{first.size, 2};  // NIfTI has channels where it has time.
+  for (size_t i = 0; i < first.values.size(); ++i) series.values.insert(series.values.end(), {first.values[i], second.values[i]});
+  write_image(at("cine.nii"), series);
+  std::vector<float> expected = predictor.predict(first).probabilities.values;
+  std::ranges::copy(predictor.predict(second).probabilities.values, std::back_inserter(expected));
+  EXPECT_EQ(predictor.predict(root / "cine.nii").probabilities.values, expected);
+  const Image result = read_image(predictor.predict_files({root / "cine.nii"}, root / "out").at(0), {3});
+  EXPECT_TRUE(result.size == first.size && result.channels == 2);
 }
 
 TEST_F(Predicting, TwoPredictorsShareAProcessWithATrainer) {

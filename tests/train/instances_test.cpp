@@ -155,7 +155,7 @@ TEST_F(Instances, TrainsPredictsAcrossTilesAndWritesTheTable) {
   EXPECT_EQ(std::ranges::count(*tables.begin(), '\n') - 1, std::ranges::max(read_image(root / "1/a.png").values));
 
   put("objects.csv", "my notes");
-  EXPECT_THAT(command(predict + Strings{"4"}).err, HasSubstr("is not a table of objects"));
+  EXPECT_THAT(command(predict + Strings{"4"}).err, HasSubstr("is kept"));
   EXPECT_EQ(read_file(root / "objects.csv"), "my notes");
 }
 

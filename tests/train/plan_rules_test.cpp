@@ -144,15 +144,12 @@ TEST(PlanRules, RareClassesAreSoughtAndFewCasesVaried) {
   EXPECT_EQ(std::get<double>(config.data.val), 0);
 }
 
-TEST(PlanRules, ChannelsAreNormalisedByNameOrByTheirValues) {
+TEST(PlanRules, ChannelsAreNormalisedByNameOrElseAsTheyAreFitted) {
   Facts facts = volumes();
-  facts.looks_like_ct = true;
-  EXPECT_EQ(planned(facts, 10).data.normalize, Normalization::Ct);
+  EXPECT_EQ(flatten(planned(facts, 10)).at("data.normalize"), "auto");
   facts.channels = 2;
   facts.channel_names = {"PET", "CT"};
-  EXPECT_EQ(flatten(planned(facts, 10)).at("data.normalize"), "[zscore, ct]");
-  facts.earlier_normalization = "percentile";
-  EXPECT_EQ(planned(facts, 10).data.normalize, Normalization::Percentile);
+  EXPECT_EQ(flatten(planned(facts, 10)).at("data.normalize"), "[auto, ct]");
 }
 
 TEST(PlanRules, PhotosGetAPretrainedEncoderIfThereIsTimeAndItCanBeHad) {
@@ -162,7 +159,6 @@ TEST(PlanRules, PhotosGetAPretrainedEncoderIfThereIsTimeAndItCanBeHad) {
   EXPECT_EQ(planned(pictures(), 30).model.type, "unet");
   const Config config = planned(facts, 30);
   EXPECT_EQ(config.model.encoder_weights, "imagenet");
-  EXPECT_EQ(config.data.normalize, Normalization::ImageNet);
   EXPECT_TRUE(config.data.augment.flip_width && !config.data.augment.flip);
   const auto offline = [](const Config& tried, bool rough) {
     return tried.model.type == "unet" ? steady_costs(tried, rough) : Costs{.obstacle = "no\nnetwork"};

@@ -160,8 +160,9 @@ TEST_F(Plan, WritesAConfigThatTrainsAndMovesWithItsData) {
   EXPECT_EQ(command({"train", "planned.yaml", "--out", "run"}).status, 0);
   EXPECT_EQ(logged_steps(root / "run").size(), 3);
 
+  put("planned.yaml", text + "# mine");
   EXPECT_THAT(command(arguments).err, HasSubstr("exists, and is kept"));
-  EXPECT_EQ(read_file(root / "planned.yaml"), text);
+  EXPECT_EQ(read_file(root / "planned.yaml"), text + "# mine");
   EXPECT_THAT(command({"plan", ".", "--minutes", "0", "--out", "a.yaml"}).err, HasSubstr("--minutes must be"));
   EXPECT_EQ(command({"plan", "nowhere", "--out", "a.yaml"}).status, 2);
 }

@@ -1,12 +1,9 @@
-// Running a model over an image in pieces: tiles, frames, their blending, and the mosaic that gives them statistics.
+// Running a model over an image in pieces: tiles, frames, their blending, and how far a model looks.
 #include <tapeline/ops.h>
 #include <tapeline/random.h>
 
-#include <numeric>
-
 #include "tests/train/project.h"
 #include "train/imaging/predict/inference.h"
-#include "train/imaging/predict/mosaic.h"
 #include "train/imaging/predict/tiling.h"
 
 namespace tapeline {
@@ -46,7 +43,7 @@ TEST(Tiling, CoversEachPixelWithSharesThatSumToOne) {
   for (const int64_t stride : {1, 4, 16}) {
     for (int64_t size = 1; size < 400; size += 13) {
       for (const int64_t side : {1, 30, 64, 150}) {
-        const AxisTiles tiles(size, side, stride);
+        const AxisTiles tiles(size, side, {stride, size % 3 * 5});
         std::vector<float> total(size);
         for (int64_t tile = 0; tile < tiles.count(); ++tile) {
           ASSERT_EQ(tiles.starts[tile] % stride, 0);
@@ -61,7 +58,9 @@ TEST(Tiling, CoversEachPixelWithSharesThatSumToOne) {
 
 TEST(Tiling, PadsWhatFitsAndCutsTheRestEvenly) {
   const auto tile = [](const Shape& size, const Shape& strides, int64_t pixels) {
-    return cheapest_tile(size, strides, TileOverlap::Narrow, [&](const Shape& own) { return own.product() <= pixels; });
+    TileRules rules;
+    for (const int64_t stride : strides) rules.push_back({stride});
+    return cheapest_tile(size, rules, [&](const Shape& own) { return own.product() <= pixels; });
   };
   EXPECT_EQ(tile({45, 59}, {8, 8}, 9999), (Shape{48, 64}));
   EXPECT_EQ(tile({5, 45, 59}, {1, 8, 4}, 99999), (Shape{5, 48, 60}));
@@ -80,7 +79,7 @@ TEST(Tiling, TakesTheLeastWorkOfAllTilesThatHaveTheirOverlap) {
     std::array<std::map<int64_t, int64_t>, 3> work;
     for (int axis = 0; axis < 3; ++axis) {
       for (int64_t side = 48; side <= size[axis]; side += 8)
-        work[axis][side] = side * AxisTiles(size[axis], side, 8, TileOverlap::Narrow).count();
+        work[axis][side] = side * AxisTiles(size[axis], side, {8}).count();
     }
     int64_t least = INT64_MAX, asked = 0;
     for (const auto& [z, a] : work[0]) {
@@ -88,7 +87,7 @@ TEST(Tiling, TakesTheLeastWorkOfAllTilesThatHaveTheirOverlap) {
         for (const auto& [x, c] : work[2]) least = z * y * x <= most ? std::min(least, a * b * c) : least;
       }
     }
-    const Shape tile = cheapest_tile(size, {8, 8, 8}, TileOverlap::Narrow, [&](const Shape& own) {
+    const Shape tile = cheapest_tile(size, TileRules(3, {8}), [&](const Shape& own) {
       ++asked;
       return own.product() <= most;
     });
@@ -98,20 +97,34 @@ TEST(Tiling, TakesTheLeastWorkOfAllTilesThatHaveTheirOverlap) {
   }
 }
 
-TEST(Tiles, OverlapAsTheyAlwaysDidIfGivenOrForAReleasedModel) {
-  EXPECT_THAT(AxisTiles(1000, 256, 8).starts, testing::ElementsAre(0, 184, 368, 552, 744));
-  const Example input{.image = make_ball({64, 960}, 0).first, .route = Route::unchanged({64, 960})};
-  const auto tiles = [&](int format, const Shape& tile) {
-    Blur blur(2, 1);
-    DataSpec spec = regression_spec(2);
-    spec.format = format;
-    int count = 0;
-    Inference(blur, spec, {.tile = tile}, 64 * 264).run(input, [&](double) { ++count; });
-    return count;
-  };
-  EXPECT_EQ(tiles(2, {}), 4);
-  EXPECT_EQ(tiles(2, {64, 264}), 5);
-  EXPECT_EQ(tiles(1, {}), 5);
+TEST(Tiles, OverlapByWhatTheModelSees) {
+  const Image image = make_ball({8, 900}, 0).first;
+  for (const int64_t width : {3, 61}) {
+    Blur blur(2, width);
+    const ReceptiveField field = measure_receptive_field(
+        [&](const Tensor& x) { return blur.forward(x.movedim(-1, 1)).movedim(1, -1); }, {4, 4}, 1, 1, {});
+    EXPECT_THAT(field.reach, testing::AllOf(testing::Le(width / 2), testing::Ge(width / 2 - 2)));
+    EXPECT_FALSE(field.is_global);
+    const std::vector<float> whole = outputs_of(blur, image);
+    EXPECT_THAT(outputs_of(blur, image, {.tile = {32}}), Pointwise(FloatNear(0.01F * whole[3 * 900 + 450]), whole));
+    EXPECT_LT(blur.last_input.back(), 200);
+  }
+}
+
+TEST(Tiles, OfAModelThatEnlargesAreThoseOfItsOutput) {
+  struct Twice : Model {
+    Tensor forward(const Tensor& x) override { 
+      const int64_t height = x.size(2), width = x.size(3);
+      return x.reshape({1, 1, height, 1, width, 1}).expand({1, 1, height, 2, width, 2}).reshape({1, 1, 2 * height, 2 * width}); }
+  } model;
+  Image image = make_ball({45, 51}, 0).first;
+  set_grid(image, {Grid::Space::Local, {{{0, 0, 1}, {0, 3, 0}, {2, 0, 0}}}, {10, 20, 0}, "um"});
+  enlarge(image, {1, 2, 2});
+  EXPECT_EQ(grid_of(image).spacing(), (Grid::Vector{1, 1.5, 1}));
+  EXPECT_EQ(grid_of(image).origin, (Grid::Vector{9.5, 19.25, 0}));
+  const ModelOutput output = Inference(model, regression_spec(2).with_patch({8, 8}, {90, 102}, 2), {.tile = {30}})
+                                 .run({.image = image, .route = Route::unchanged({90, 102})});
+  EXPECT_THAT(output.values, Pointwise(FloatNear(1e-3), image.values));
 }
 
 TEST(Frames, RunInBatchesWithinTheLimitAndKeepTheirBits) {
@@ -134,7 +147,7 @@ TEST(Frames, RunInBatchesWithinTheLimitAndKeepTheirBits) {
 
 TEST(Tiles, GiveTheSameBitsOnAnyThreadCount) {
   const auto model = models().at("unet")(
-      {{"dims", 2}, {"in_channels", 1}, {"out_channels", 3}, {"channels", Shape{4, 4}}, {"norm", "group"}});
+      {{"dims", 2}, {"in_channels", 1}, {"out_channels", 3}, {"channels", Shape{4, 4}}, {"norm", "batch"}});
   model->eval();
   Example input{.image = make_ball({310, 290}, 0).first, .route = Route::unchanged({401, 333})};
   input.route.resampled = {1, 310, 290};
@@ -196,7 +209,7 @@ TEST(Blending, ResamplesAsAWholeImageWouldAndNoBitDependsOnItsColumns) {
     }
     std::vector<float> whole(size.product() * kChannels), outputs;
     for (float& value : whole) value = static_cast<float>(random.uniform());
-    const TileGrid grid = make_tile_grid(size, tile, Shape::filled(size.size(), 2));
+    const TileGrid grid = make_tile_grid(size, tile, TileRules(3, {2}));
     int64_t passes = 0;
     const auto copy_tile = [&](const TileIndex& index) {
       ++passes;
@@ -229,7 +242,7 @@ TEST(Blending, ResamplesAsAWholeImageWouldAndNoBitDependsOnItsColumns) {
 }
 
 TEST(Blending, HoldsNoMoreThanItMayHoweverLargeTheImage) {
-  const TileGrid grid = make_tile_grid({300, 512, 512}, {64, 64, 64}, {2, 2, 2});
+  const TileGrid grid = make_tile_grid({300, 512, 512}, {64, 64, 64}, TileRules(3, {2}));
   EXPECT_GT(Blender(grid, {300, 512, 512}, 100, INT64_MAX).bytes(), int64_t{6} << 30);
   const Blender bounded(grid, {300, 512, 512}, 100, 512 << 20);
   EXPECT_LE(bounded.bytes(), 512 << 20);
@@ -256,66 +269,45 @@ TEST(Tiles, DoNotMoveWithFusionAndTheirPlansKeepToTheLimit) {
   }
 }
 
-/// Only a norm, so that any difference between tiles is in their statistics.
+TEST(Tiles, DoNotMoveForProbabilities) {
+  struct TwoClasses : Blur {
+    using Blur::Blur;
+    Tensor forward(const Tensor& x) override { return cat({Blur::forward(x), x}, 1); }
+  } model(2, 3);
+  const Example input{.image = make_ball({400, 500}, 0).first, .route = Route::unchanged({400, 500})};
+  Inference(model, segmentation_spec(2), {.memory_mib = 4}).run(input);
+  const Shape tile = model.last_input;
+  EXPECT_LT(tile.product(), 400 * 500);
+  Inference(model, segmentation_spec(2), {.memory_mib = 4, .probabilities = true}).run(input);
+  EXPECT_EQ(model.last_input, tile);
+}
+
+/// Only a norm, so that the extent of its input decides every output.
 class OnlyNorm : public Model {
  public:
-  Tensor forward(const Tensor& x) override { return group_norm(instance_norm(x) * 2 + 1, 1); }
+  Tensor forward(const Tensor& x) override {
+    last_input = x.shape().from(2);
+    return instance_norm(x);
+  }
+
+  Shape last_input;
 };
 
-TEST(Tiles, ShareTheStatisticsOfTheirImage) {
-  OnlyNorm model;
-  // The second is larger than a mosaic.
-  for (const auto& [side, tolerance] : {std::pair(200, 1e-4), std::pair(1024, 0.1)}) {
-    Image image{{side, side}, 1, std::vector<float>(side * side)};
-    RandomStream random(0, "noise");
-    for (int i = 0; i < side * side; ++i)
-      image.values[i] = static_cast<float>(random.uniform() + (i < side * side / 4 ? 5 : 0));
-    const std::vector<float> whole = outputs_of(model, image), tiled = outputs_of(model, image, {.tile = {side / 4}});
-    float largest = 0;
-    for (size_t i = 0; i < whole.size(); ++i) largest = std::max(largest, std::abs(whole[i] - tiled[i]));
-    EXPECT_LT(largest, tolerance);
-  }
-}
-
-TEST(Mosaic, IsFilledWithTheImagesShareOfBrightPieces) {
-  const std::vector<std::pair<Shape, Shape>> cases = {
-      {{1000, 701}, {132, 140}}, {{1000, 40}, {300, 40}}, {{400, 75, 90}, {100, 60, 52}}};
-  for (const auto& [size, limit] : cases) {
-    std::vector<float> values(size.product(), 1);
-    std::fill_n(values.begin(), values.size() / 3, 2);
-    const Shape sides = mosaic_size(size, limit, Shape::filled(size.size(), 4));
-    for (const int64_t side : sides) EXPECT_EQ(side % 4, 0);
-    const std::vector<float> mosaic = make_mosaic(values, size, sides, Shape::filled(size.size(), 4));
-    EXPECT_EQ(std::ranges::count(mosaic, 0), 0);
-    EXPECT_NEAR(static_cast<double>(std::ranges::count(mosaic, 2)) / static_cast<double>(mosaic.size()), 1.0 / 3, 0.07);
-  }
-}
-
-TEST(Mosaic, HasTheEnergyOfRareBrightSpots) {
-  std::vector<float> values(2048 * 2048, 1);
-  for (int64_t spot = 0; spot < 6; ++spot) {
-    const int64_t first = (spot * 131 % 32 * 2048 + spot * 77 % 32) * 64;
-    for (int64_t row = 0; row < 64; ++row) std::fill_n(&values[first + row * 2048], 64, 4 + spot);
-  }
-  const auto energy = [](const std::vector<float>& own) {
-    return std::inner_product(own.begin(), own.end(), own.begin(), 0.0) / static_cast<double>(own.size());
+TEST(Tiles, ShowANormTheExtentThatItSawInTraining) {
+  const auto extent = [](const Shape& cases, const Shape& size, const PredictOptions& options) {
+    OnlyNorm model;
+    Inference(model, regression_spec(2).with_patch({32, 32}, cases), options)
+        .run({.image = make_ball(size, 0).first, .route = Route::unchanged(size)});
+    return model.last_input;
   };
-  // The piece in the middle of the brightest sixteen would give 1, where the image has 1.26.
-  EXPECT_NEAR(energy(make_mosaic(values, {2048, 2048}, {512, 512}, {8, 8})), energy(values), 0.05);
-}
+  EXPECT_EQ(extent({200, 200}, {100, 90}, {}), (Shape{32, 32}));
+  EXPECT_EQ(extent({200, 200}, {100, 20}, {.tile = {64}}), (Shape{32, 32}));
+  EXPECT_EQ(extent({12, 12}, {12, 12}, {}), (Shape{32, 32}));
+  EXPECT_EQ(extent({36, 30}, {400, 390}, {.memory_mib = 1}), (Shape{400, 390}));
+  EXPECT_EQ(extent({36, 30}, {100, 90}, {.tile = {32}}), (Shape{100, 90}));
 
-TEST(Mosaic, TakesASixteenthOfALargeImageAndKeepsToTheMemory) {
-  const auto always = [](const Shape&) { return true; };
-  EXPECT_EQ(choose_mosaic({200, 200, 200}, {8, 8, 8}, 3600000, always), (Shape{96, 96, 96}));
-  EXPECT_EQ(choose_mosaic({4096, 4096}, {8, 8}, 3600000, always), (Shape{1024, 1024}));
-  EXPECT_EQ(choose_mosaic({4096, 4096}, {8, 8}, 64 * 64, always), (Shape{512, 512}));
-  // Three pieces of 24 voxels, and not five of 16, whose seams would be most of what a model sees.
-  const auto nearly = [](const Shape& size) { return size.product() < 48 * 48 * 48; };
-  EXPECT_EQ(choose_mosaic({48, 48, 48}, {2, 2, 2}, 64, nearly).product(), 48 * 48 * 32);
-  EXPECT_EQ(mosaic_size({200, 200, 200}, {88, 88, 88}, {8, 8, 8}), (Shape{72, 72, 72}));
-  const auto small = [](const Shape& size) { return size.product() <= 300 * 300; };
-  EXPECT_THAT(choose_mosaic({4096, 4096}, {8, 8}, 64 * 64, small).product(),
-              testing::AllOf(testing::Le(300 * 300), testing::Ge(200 * 200)));
+  Blur blur(2, 3);
+  EXPECT_FALSE(Inference(blur, regression_spec(2).with_patch({32, 32}, {200, 200}), {}).needs_patches());
 }
 
 }  // namespace

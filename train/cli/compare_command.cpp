@@ -1,3 +1,4 @@
+// `tapeline compare`: runs and studies side by side.
 #include <tapeline/files.h>
 #include <tapeline/plugin.h>
 
@@ -51,7 +52,7 @@ int compare_command(Arguments& arguments) {
 
   std::vector<RunSummary> runs(folders.begin(), folders.end());
   if (!out.empty()) {
-    prepare_output("--out", out, ".html");
+    require_replaceable(out);
     for (const std::string& plugin : plugins) load_plugin(plugin);
     for (RunSummary& run : runs) {
       Console console;
@@ -61,7 +62,7 @@ int compare_command(Arguments& arguments) {
         console.monitor().warning(fmt::format("{} is shown by its records alone: {}", run.name, error.what()));
       }
     }
-    replace_file(out, comparison_html(runs));
+    write_output(out, comparison_html(runs));
   }
   if (arguments.json) return print_json(as_json(runs));
   print(runs);

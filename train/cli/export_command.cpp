@@ -1,3 +1,4 @@
+// `tapeline export`: a model as an ONNX file.
 #include <dlfcn.h>
 #include <tapeline/config.h>
 #include <tapeline/execution.h>
@@ -7,9 +8,11 @@
 #include <tapeline/text.h>
 
 #include "train/cli/command.h"
+#include "train/cli/console.h"
 #include "train/cli/json_output.h"
 #include "train/export/onnx_module.h"
 #include "train/imaging/predict/ensemble.h"
+#include "train/imaging/predict/inference.h"
 #include "train/imaging/predict/model_file.h"
 
 namespace tapeline::cli {
@@ -47,12 +50,10 @@ int export_command(Arguments& arguments) {
   arguments.add("model", "PATH", model, "A run folder, whose best weights are preferred, a model file, or a study",
                 Arguments::kRequired);
   arguments.add("--out", "FILE.onnx", out, "The file to write", Arguments::kRequired);
-  arguments.add(
-      "--source-type", "TYPE", source_type,
-      "uint8, uint16 or other: the type of the input's files. Default: judged by the training images' values");
+  arguments.add("--source-type", "TYPE", source_type,
+                "uint8, uint16 or other: the type of the input's files. Default: that of the training images");
   arguments.add("--plugin", "LIBRARY", plugins, "A plugin to load; may be repeated");
   arguments.parse();
-  // So that a slip cannot replace a model file or an image.
   if (lower_case(fs::path(out).extension().string()) != ".onnx" || fs::is_directory(out))
     fail<InputError>("--out must name a file that ends in .onnx, not '{}'", out);
   exporting::Request request{.source_type = parse_source_type(source_type)};
@@ -60,13 +61,15 @@ int export_command(Arguments& arguments) {
   for (const std::string& plugin : plugins) load_plugin(plugin);
 
   const std::vector<fs::path> files = model_files(model);
-  if (files.size() > 1) const Ensemble refuses_models_that_disagree(files, {});
+  Console console;
+  for (const Ensemble checked(files, {}); const std::string& warning : checked.warnings()) console.warning(warning);
   std::vector<LoadedModel> loaded;
   for (const fs::path& file : files) {
     const LoadedModel& each = loaded.emplace_back(load_model(file));
     request.members.push_back({each.model.get(), each.description.data});
   }
   const DataSpec& spec = request.members[0].data;
+  if (spec.enlargement > 1) fail<InputError>("{} cannot be exported: it enlarges its input", model);
   request.data_text = spec.to_text();
   for (int64_t label = 0; label < spec.classes.size(); ++label) request.class_names.push_back(spec.classes.name(label));
 
@@ -74,12 +77,12 @@ int export_command(Arguments& arguments) {
   try {
     // An op that is not deterministic is then refused for having no ONNX form, which is the reason that counts.
     const EngineSettings settings(fusion(), false);
+    request.needs_patches = Inference(*loaded[0].model, spec, {}).needs_patches();
     export_onnx(request, result);
   } catch (const InputError& error) {
     fail<InputError>("{} cannot be exported: {}", model, error.what());
   }
-  create_folder(fs::absolute(out).parent_path());
-  replace_file(out, result.bytes);
+  write_output(out, result.bytes);
 
   if (arguments.json) {
     const auto as_json = [](const exporting::Port& port) { return Json{{"name", port.name}, {"shape", port.shape}}; };

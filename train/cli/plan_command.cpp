@@ -29,19 +29,18 @@ int plan_command(Arguments& arguments) {
                 Arguments::kRequired);
   arguments.add("settings", "KEY=VALUE", given, "Settings to keep, such as data.task=instances");
   arguments.add("--minutes", "M", minutes_text, "How long the training should take on this machine. Default: 10");
-  arguments.add("--out", "FILE", out, "The config to write, which must not exist", Arguments::kRequired);
+  arguments.add("--out", "FILE", out, "The config to write", Arguments::kRequired);
   arguments.parse();
   const double minutes = parse_minutes(minutes_text);
   if (out.empty()) fail<InputError>("--out must name a file");
-  if (is_taken(out)) fail<InputError>("{}: exists, and is kept; remove it, or choose another name", out);
+  require_replaceable(out);
 
   const plan::Plan plan = plan::make_plan(data, given, minutes, Console().monitor());
   const fs::path folder = fs::weakly_canonical(fs::absolute(out).parent_path());
   const std::string text =
       fmt::format("# Written by `tapeline plan`. On that machine it trains in about {:.1f} minutes.\n{}", plan.minutes,
                   plan.draft.text(folder));
-  create_folder(folder);
-  replace_file(out, text);
+  write_output(out, text);
   if (arguments.json)
     return print_json({{"config", out}, {"minutes", plan.minutes}, {"settings", flatten(plan.draft.config())}});
   fmt::print("{}\nNext: tapeline train {}\n", text, out);

@@ -14,8 +14,6 @@
 namespace tapeline::cli {
 namespace {
 
-namespace fs = std::filesystem;
-
 void read_option(const char* option, const std::string& text, const config::Field& field) {
   if (!text.empty() && !field.read(config::parse_document(text, option, ".")))
     fail<InputError>("{} must be {}, not '{}'", option, field.values, text);
@@ -44,7 +42,7 @@ ScoresConfig ScoreArguments::config() const {
 }
 
 int ScoreArguments::report(const std::function<Evaluation()>& evaluate, bool json) const {
-  if (!csv_.empty()) prepare_output("--csv", csv_, ".csv");
+  if (!csv_.empty()) require_replaceable(csv_);
   const auto show = [&](const Evaluation& evaluation, const Words& failures) {
     const bool has_scores = !evaluation.images.empty();
     if (json) {
@@ -56,7 +54,7 @@ int ScoreArguments::report(const std::function<Evaluation()>& evaluate, bool jso
       print_summary(evaluation);
       if (!failures.empty()) fmt::print("These scores leave out the files that have problems.\n");
     }
-    if (has_scores && !csv_.empty()) replace_file(csv_, scores_csv(evaluation));
+    if (has_scores && !csv_.empty()) write_output(csv_, scores_csv(evaluation));
   };
   try {
     show(evaluate(), {});
@@ -82,12 +80,6 @@ void print_summary(const Evaluation& evaluation) {
   const char* start = evaluation.images[0].objects ? "Object" : evaluation.iou ? "Mean foreground" : "Mean";
   fmt::print("\n{} {}{}\n", start, describe_score(evaluation.metric, evaluation.score),
              evaluation.iou ? ", IoU " + format_score(evaluation.iou) : "");
-}
-
-void prepare_output(const char* option, const fs::path& file, const char* extension) {
-  if (is_taken(file) && (!fs::is_regular_file(file) || lower_case(file.extension().string()) != extension))
-    fail<InputError>("{} would replace {}, which is not a {} file", option, file.string(), extension);
-  create_folder(fs::absolute(file).parent_path());
 }
 
 }  // namespace tapeline::cli

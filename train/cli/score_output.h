@@ -26,7 +26,4 @@ void print_summary(const Evaluation& evaluation);
 /// With the first column to the left, and the others to the right.
 void print_text_table(const std::vector<Words>& table);
 
-/// Makes the file's folder. It refuses to replace a file that has another extension, which a slip might name.
-void prepare_output(const char* option, const std::filesystem::path& file, const char* extension);
-
 }  // namespace tapeline::cli

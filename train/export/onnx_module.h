@@ -16,12 +16,13 @@ struct Request {
   };
   /// One model, or the folds of a study.
   std::vector<Member> members;
-  /// Of the files that the input's values come from. If empty, it is judged by the training images' values.
+  /// Of the files that the input's values come from. If empty, that of the training images.
   std::optional<SampleType> source_type;
 
   /// Of the first member: `DataSpec::to_text`, and the name of each output channel.
   std::string data_text;
   std::vector<std::string> class_names;
+  bool needs_patches = false;
   decltype(&record_forward) record = record_forward;
 };
 

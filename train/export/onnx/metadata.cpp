@@ -71,11 +71,14 @@ void add_geometry(const DataSpec& spec, std::vector<std::string>& lines) {
   if (const Json thick = thick_axis_of(spec); !thick.is_null())
     lines.push_back(
         fmt::format("If one axis is at least twice as coarse as the others, make it {}.", thick.get<std::string>()));
-  if (const Spacing& spacing = spec.steps.spacing; !spacing.target.empty()) {
+  const Spacing& spacing = spec.steps.spacing;
+  if (const Spacing::Lengths& lengths = spacing.target.empty() ? spacing.median : spacing.target; !lengths.empty()) {
     lines.push_back(
-        fmt::format("Resample the image to a spacing of {:.6g}{}{} along {}, and the result back: linearly, with "
+        fmt::format("{} to a spacing of {:.6g}{}{} along {}, and the result back: linearly, with "
                     "antialiasing, over the same box.",
-                    fmt::join(spacing.target, " x "), spacing.unit.empty() ? "" : " ", spacing.unit,
+                    spacing.target.empty() ? "Resample an image whose spacing is unlike the training images'"
+                                           : "Resample the image",
+                    fmt::join(lengths, " x "), spacing.unit.empty() ? "" : " ", spacing.unit,
                     fmt::join(axis_names(spec.dims), ", ")));
   }
 }
@@ -84,16 +87,16 @@ void add_values(const DataSpec& spec, SampleType type, std::vector<std::string>&
   if (!spec.channel_files.empty())
     lines.push_back(
         fmt::format("Join a case's files as channels, in the order {}.", fmt::join(spec.channel_files, ", ")));
-  if (uses_white(spec))
-    lines.push_back(
-        fmt::format("Give values on a scale where white is {}; --source-type changes that.", white_of(spec, type)));
+  if (spec.steps.normalizer.uses(Normalization::ImageNet))
+    lines.push_back(fmt::format("Give values on a scale where white is {}; --source-type changes that.",
+                                spec.steps.normalizer.white_of(type)));
   if (marks_whole_colors(spec, SampleType::UInt8)) {
     lines.push_back(fmt::format("Mind that {} means no data {}; --source-type changes that.", *spec.nodata,
                                 marks_whole_colors(spec, type) ? "only in all three channels at once, as in 8-bit RGB"
                                                                : "in each channel by itself, unlike in 8-bit RGB"));
   }
-  if (!spec.nodata && spec.file_nodata && spec.format > 1) {
-    lines.push_back(fmt::format("If a file declares a no-data value, replace that with NaN{}.",
+  if (!spec.nodata && spec.file_nodata) {
+    lines.push_back(fmt::format("If a file has a no-data value, such as -9999, replace that with NaN{}.",
                                 spec.in_channels == 3 ? "; in 8-bit RGB, only where all three channels have it" : ""));
   }
 }
@@ -125,8 +128,15 @@ Metadata describe(const Request& request, SampleType type) {
   std::vector<std::string> lines;
   add_geometry(spec, lines);
   add_values(spec, type, lines);
-  lines.emplace_back(
-      "Cut an image that is too large for your memory into overlapping tiles: the file runs each image whole.");
+  if (request.needs_patches) {
+    lines.push_back(
+        fmt::format("Cut the image into overlapping patches of {}, and blend their results: the model's norms "
+                    "must see that extent, and the file runs each input whole.",
+                    to_string(spec.patch)));
+  } else {
+    lines.emplace_back(
+        "Cut an image that is too large for your memory into overlapping tiles: the file runs each image whole.");
+  }
   if (const std::string line = decoding(spec, data); !line.empty()) lines.push_back(line);
 
   Json classes = Json::array();
@@ -149,6 +159,8 @@ Metadata describe(const Request& request, SampleType type) {
                       {"smallest", or_null(spacing.smallest)},
                       {"largest", or_null(spacing.largest)}}},
                     {"smallest_object", spec.task == ImageTaskKind::Instances ? Json(spec.smallest_object) : Json()},
+                    {"patch", request.needs_patches ? Json(std::vector(spec.patch.begin(), spec.patch.end())) : Json()},
+                    {"source_type", data["steps"]["normalizer"]["type"]},
                     {"folds", request.members.size()},
                     {"left_to_caller", lines}};
   Metadata metadata{{}, lines};

@@ -80,15 +80,17 @@ Name has_data(OnnxGraph& graph, const Name& image, const DataSpec& spec, SampleT
   return graph.add("Not", {missing});
 }
 
+/// The opposite of `black_border`: whether a pixel has one that is not black on each side in its row, or is one.
+Name is_inside(OnnxGraph& graph, const Name& image, int rank) {
+  const Name is_lit = graph.add("Not", {graph.add("Equal", {image, graph.scalar(0)})});
+  const Name lit = graph.reduce("ReduceMax", graph.cast(is_lit, DType::Float32), {1});
+  const auto seen_from = [&](int64_t end) {
+    return graph.add("CumSum", {lit, graph.scalar(rank - 1, DType::Int64)}, {{"reverse", end}});
+  };
+  return graph.add("Greater", {graph.add("Min", {seen_from(0), seen_from(1)}), graph.scalar(0)});
+}
+
 }  // namespace
-
-bool uses_white(const DataSpec& spec) {
-  return std::ranges::count(spec.steps.normalizer.channels, Normalization::ImageNet, &ChannelNormalization::method) > 0;
-}
-
-double white_of(const DataSpec& spec, SampleType type) {
-  return type == SampleType::UInt8 ? 255 : type == SampleType::UInt16 ? 65535 : spec.steps.normalizer.white;
-}
 
 bool marks_whole_colors(const DataSpec& spec, SampleType type) {
   const bool is_a_byte = spec.nodata && *spec.nodata >= 0 && *spec.nodata <= UINT8_MAX;
@@ -108,7 +110,10 @@ Normalized add_normalization(OnnxGraph& graph, const Name& image, int rank, cons
     for (const ChannelNormalization& rule : normalizer.channels) values.push_back(value_of(rule));
     return channel_numbers(graph, values, rank);
   };
-  const Name valid = has_data(graph, image, spec, type), weights = graph.cast(valid, kWide);
+  const Name has_value = has_data(graph, image, spec, type);
+  const Name valid =
+      normalizer.skips_border() ? graph.add("And", {has_value, is_inside(graph, image, rank)}) : has_value;
+  const Name weights = graph.cast(valid, kWide);
   Name x = graph.add("Where", {valid, image, graph.scalar(0)});
   if (std::ranges::any_of(normalizer.channels, [](const auto& rule) { return rule.clip.has_value(); })) {
     const Name low = for_channels([](const auto& rule) { return rule.clip ? (*rule.clip)[0] : -HUGE_VAL; });
@@ -116,16 +121,24 @@ Normalized add_normalization(OnnxGraph& graph, const Name& image, int rank, cons
     x = graph.add("Min", {graph.add("Max", {x, graph.cast(low, DType::Float32)}), graph.cast(high, DType::Float32)});
   }
 
-  const auto unit = [&](const auto& rule) { return rule.method == Normalization::ImageNet ? white_of(spec, type) : 1; };
+  const auto unit = [&](const auto& rule) {
+    return rule.method == Normalization::ImageNet ? normalizer.white_of(type) : 1;
+  };
   ScalingNames scaling;
   if (!std::ranges::all_of(normalizer.channels, is_per_image, &ChannelNormalization::method)) {
     scaling = {for_channels([&](const auto& rule) { return rule.mean * unit(rule); }),
                for_channels([&](const auto& rule) { return rule.std * unit(rule); })};
   }
   for (const Normalization method : {Normalization::ZScore, Normalization::Percentile}) {
-    if (std::ranges::count(normalizer.channels, method, &ChannelNormalization::method) == 0) continue;
+    if (!normalizer.uses(method)) continue;
     Statistics statistics(graph, x, valid, weights, rank);
     ScalingNames own = method == Normalization::ZScore ? statistics.zscore() : statistics.percentiles();
+    if (method == Normalization::ZScore && std::ranges::any_of(normalizer.channels, &ChannelNormalization::least_std)) {
+      const Name scale = graph.add("Max", {own.scale, for_channels([](const auto& rule) { return rule.least_std; })});
+      const Name background = for_channels([](const auto& rule) { return rule.background; });
+      own = {graph.add("Sub", {own.offset, graph.add("Mul", {background, graph.add("Sub", {scale, own.scale})})}),
+             scale};
+    }
     if (!scaling.offset.empty()) {
       const Name applies =
           graph.cast(for_channels([&](const auto& rule) { return rule.method == method; }), DType::Bool);
@@ -137,7 +150,7 @@ Normalized add_normalization(OnnxGraph& graph, const Name& image, int rank, cons
   scaling.scale = graph.add("Max", {scaling.scale, graph.scalar(normalizer.smallest_scale, kWide)});
 
   const Name offsets = graph.add("Mul", {graph.add("Sub", {graph.cast(x, kWide), scaling.offset}), weights});
-  const Name has_any = graph.cast(graph.reduce("ReduceMax", weights, {1}), DType::Bool);
+  const Name has_any = graph.cast(graph.reduce("ReduceMax", graph.cast(has_value, DType::Float32), {1}), DType::Bool);
   return {graph.cast(graph.add("Div", {offsets, scaling.scale}), DType::Float32), scaling.offset, scaling.scale,
           graph.add("Where", {has_any, graph.scalar(0), graph.scalar(NAN)})};
 }

@@ -17,10 +17,6 @@ struct Normalized {
 /// Does to each sample of `image` what `mark_nodata` and `Normalizer::apply` do to a file of this type.
 Normalized add_normalization(OnnxGraph& graph, const Name& image, int rank, const DataSpec& spec, SampleType type);
 
-// The two ways in which a file's type counts, which float32 input does not show.
-/// Whether a channel's method is `imagenet`.
-bool uses_white(const DataSpec& spec);
-double white_of(const DataSpec& spec, SampleType type);
 /// Whether a pixel has no data only if all its channels have the value of `data.nodata`.
 bool marks_whole_colors(const DataSpec& spec, SampleType type);
 

@@ -10,25 +10,15 @@ namespace {
 
 constexpr const char* kInput = "image";
 
-/// A model file does not keep its training images' type, but their extremes mostly show it.
 SampleType source_type_of(const Request& request) {
-  if (request.source_type) return *request.source_type;
-  double highest = 0;
-  for (const auto& [model, spec] : request.members) {
-    for (const auto& [lows, highs] : spec.steps.normalizer.ranges) {
-      for (const double value : {lows[0], lows[1], highs[0], highs[1]}) {
-        if (value < 0 || value > UINT16_MAX || value != std::floor(value)) return SampleType::Float32;
-        highest = std::max(highest, value);
-      }
-    }
-  }
-  // Larger whole numbers may be 16-bit or not, and those up to 2 may have been scaled to a white of 1.
-  if ((highest <= 2 || highest > UINT8_MAX) && uses_white(request.members[0].data)) {
+  const DataSpec& spec = request.members[0].data;
+  const std::optional<SampleType> type = request.source_type ? request.source_type : spec.steps.normalizer.type;
+  if (!type && (spec.steps.normalizer.uses(Normalization::ImageNet) || marks_whole_colors(spec, SampleType::UInt8))) {
     fail<InputError>(
-        "under normalize: imagenet, white depends on the files' type, which the training images' values do not show; "
-        "give --source-type uint8, uint16 or other");
+        "its results depend on the type of the input's files, and the model does not record one; give "
+        "--source-type uint8, uint16 or other");
   }
-  return highest > UINT8_MAX ? SampleType::UInt16 : SampleType::UInt8;
+  return type.value_or(SampleType::Float32);
 }
 
 /// Runs `network` on x with zeros after each axis, up to a multiple of its stride, and crops the result.

@@ -50,15 +50,22 @@ YamlNode mask_values_node(const MaskValue& first, const std::vector<MaskValue>& 
 }
 
 Field method_field(Normalization& method) {
-  return enumeration(method, {"zscore", "percentile", "none", "dataset", "ct", "imagenet"});
+  return enumeration(method, {"auto", "zscore", "percentile", "none", "dataset", "ct", "imagenet"});
 }
 
 /// A method's name gives one channel, and {mean, std, clip} as many as its lists are long.
-bool read_channels(const YamlNode& node, std::vector<ChannelNormalization>& channels) {
+bool read_channels(YamlNode node, std::vector<ChannelNormalization>& channels) {
   if (node.kind != YamlNode::Map) return method_field(channels.emplace_back().method).read(node);
   Numbers means = {0}, deviations = {1}, clip;
+  ChannelNormalization rule{node.find("least_std") != nullptr ? Normalization::ZScore : Normalization::Fixed};
   const auto read_entry = [&](const YamlNode& entry) {
     if (entry.kind == YamlNode::Null) return true;
+    if (entry.key == "border") return typed(&rule.border, flag()).read(entry);
+    if (rule.method == Normalization::ZScore) {
+      return entry.key == "least_std"
+                 ? typed(&rule.least_std, number(kPositive)).read(entry)
+                 : entry.key == "background" && typed(&rule.background, number(kAnyNumber)).read(entry);
+    }
     if (entry.key == "mean") return read_numbers(entry, means, kAnyNumber, kMaxChannels);
     if (entry.key == "std") return read_numbers(entry, deviations, kPositive, kMaxChannels);
     return entry.key == "clip" && read_numbers(entry, clip, kAnyNumber, 2) && clip.front() < clip.back();
@@ -66,18 +73,27 @@ bool read_channels(const YamlNode& node, std::vector<ChannelNormalization>& chan
   if (node.children.empty() || !std::ranges::all_of(node.children, read_entry)) return false;
   if (means.size() > 1 && deviations.size() > 1 && means.size() != deviations.size()) return false;
   for (size_t c = 0; c < std::max(means.size(), deviations.size()); ++c) {
-    channels.push_back({Normalization::Fixed, means[c % means.size()], deviations[c % deviations.size()]});
-    if (!clip.empty()) channels.back().clip = {clip[0], clip[1]};
+    rule.mean = means[c % means.size()];
+    rule.std = deviations[c % deviations.size()];
+    if (!clip.empty()) rule.clip = {clip[0], clip[1]};
+    channels.push_back(rule);
   }
   return true;
 }
 
 YamlNode channel_node(ChannelNormalization channel) {
-  if (channel.method != Normalization::Fixed) return method_field(channel.method).write().value_or(YamlNode());
+  if (channel.method != Normalization::Fixed && channel.least_std == 0)
+    return method_field(channel.method).write().value_or(YamlNode());
   YamlNode map{.kind = YamlNode::Map};
-  map.add("mean", to_node(channel.mean));
-  map.add("std", to_node(channel.std));
+  if (channel.method == Normalization::Fixed) {
+    map.add("mean", to_node(channel.mean));
+    map.add("std", to_node(channel.std));
+  } else {
+    map.add("least_std", to_node(channel.least_std));
+    map.add("background", to_node(channel.background));
+  }
   if (channel.clip) map.add("clip", to_node(Numbers(channel.clip->begin(), channel.clip->end())));
+  if (channel.border) map.add("border", word("true"));
   return map;
 }
 
@@ -127,19 +143,22 @@ Field ignored(DataConfig& data) {
 }
 
 Field normalization(DataConfig& data) {
-  const auto read = [&data](const YamlNode& node) {
-    const auto read_entry = [&](const YamlNode& entry) { return read_channels(entry, data.normalize_channels); };
-    if (node.kind == YamlNode::List) return !node.children.empty() && std::ranges::all_of(node.children, read_entry);
-    return node.kind == YamlNode::Map ? read_entry(node) : method_field(data.normalize).read(node);
+  const auto read = [&channels = data.normalize](const YamlNode& node) {
+    channels.clear();
+    const auto read_entry = [&](const YamlNode& entry) { return read_channels(entry, channels); };
+    const bool is_read =
+        node.kind == YamlNode::List ? std::ranges::all_of(node.children, read_entry) : read_entry(node);
+    return is_read && !channels.empty();
   };
   const auto write = [&data] {
-    if (data.normalize_channels.empty()) return channel_node({data.normalize});
     YamlNode list{.kind = YamlNode::List};
-    for (const ChannelNormalization& channel : data.normalize_channels) list.children.push_back(channel_node(channel));
-    return list;
+    for (const ChannelNormalization& channel : data.normalize) list.children.push_back(channel_node(channel));
+    return list.children.size() == 1 ? list.children[0] : list;
   };
-  return {method_field(data.normalize).values +
-              "; {mean, std, clip: [low, high]}, with std > 0; or a list with one for each channel",
+  Normalization any{};
+  return {method_field(any).values +
+              "; {mean, std, clip: [low, high], border}, with std > 0; {least_std, background, border}; or a list with "
+              "one for each channel",
           read, write};
 }
 

@@ -61,9 +61,8 @@ void add_data(Table& t, DataConfig& d) {
   t.add("shuffle", &d.shuffle, flag(), "A new order in each epoch. false: byte order of the stems");
   t.add(
       "normalize", normalization(d),
-      "For each channel. zscore: each image to mean 0, deviation 1; percentile: its 1st to 0, its 99.8th to 1; "
-      "dataset: by the "
-      "training set's mean and deviation; ct: the same of the foreground, clipped to its 0.5th and 99.5th percentiles");
+      "How values reach the model: see preprocessing.md. auto is fitted to the training set, and the run's config has "
+      "what it chose");
   t.add("normalize_targets", enumeration(d.normalize_targets, {"auto", "like_image", "dataset"}),
         "Regression: scale each target as its image, or by the mean and deviation of all. auto: like_image if the "
         "targets' means follow the images'");

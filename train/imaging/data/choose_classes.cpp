@@ -38,7 +38,7 @@ class Evidence {
   /// Why the distinct values cannot be taken for classes, or empty.
   std::string objection() const {
     for (size_t i = 0; i < pairs_.size(); ++i) {
-      if (pairs_[i].target_format != ImageFormat::Jpeg || all.size() <= 2) continue;
+      if (pairs_[i].target_format != "jpeg" || all.size() <= 2) continue;
       return fmt::format(
           "{} is a JPEG file, whose compression blurs labels, and the masks hold {} values. Set data.threshold, such "
           "as 128, or use PNG",

@@ -91,22 +91,41 @@ DataSpec DataSpec::for_config(const Config& config, int format) {
                 .classes = ClassMap::of(data),
                 .nodata = data.nodata,
                 .file_nodata = data.file_nodata,
-                .flips = flips_of(data.augment, static_cast<int>(config.model.dims)),
-                .format = format};
-  if (format == 1) spec.steps.normalizer.smallest_scale = Normalizer::kSmallestScaleInFormat1;
+                .flips = flips_of(data.augment, static_cast<int>(config.model.dims))};
+  spec.follow(format);
   return spec;
 }
 
-Example DataSpec::make_example(RawCase raw, const CaseFiles& files, const TaskTargets& targets,
-                               std::vector<std::string>* warnings) const {
+DataSpec DataSpec::with_patch(const Shape& size, const Shape& median, int64_t factor) const {
+  DataSpec spec = *this;
+  spec.enlargement = factor;
+  if (!conventions.adapts_inputs) return spec;
+  spec.patch = size;
+  const Shape usual = median.from(median.size() - size.size());
+  int64_t shared = 1;
+  for (int axis = 0; axis < size.size(); ++axis) shared *= std::min(size[axis], usual[axis]);
+  // A patch that is mostly padding is as unlike a whole case as one that shows little of it.
+  spec.whole_cases = 2 * shared > std::max(size.product(), usual.product());
+  return spec;
+}
+
+Reading DataSpec::reading(Purpose purpose) const {
+  Reading how{{dims}};
+  how.stacks = dims == 2 && (steps.slices || purpose == Purpose::Prediction);
+  how.series = dims == 3 && purpose == Purpose::Prediction;
+  how.channels = in_channels;
+  how.file_nodata = file_nodata;
+  how.finds_fill = file_nodata && conventions.finds_fill;
+  how.nodata = nodata;
+  how.as_stored = !conventions.reads_meaning;
+  return how;
+}
+
+Example DataSpec::make_example(RawCase raw, const CaseFiles& files, const TaskTargets& targets) const {
   Example example{.image = std::move(raw.image), .target_channels = target.channels};
   if (!files.targets.empty()) naming(files.targets[0], [&] { targets.encode(std::move(raw.target), *this, example); });
   naming(files.images[0], [&] {
     fit_channels(example.image, in_channels);
-    if (warnings != nullptr) {
-      for (const std::string& line : steps.differences(example.image))
-        warnings->push_back(files.images[0].string() + ": " + line);
-    }
     example.missing = missing_pixels(example.image);
     example.route = steps.apply(example.image);
   });

@@ -7,6 +7,7 @@
 #include "train/imaging/data/class_map.h"
 #include "train/imaging/data/pairing.h"
 #include "train/imaging/data/steps.h"
+#include "train/imaging/images/reading.h"
 
 namespace tapeline {
 
@@ -94,14 +95,35 @@ struct TargetSpec {
   bool operator==(const TargetSpec&) const = default;
 };
 
+/// Where a model file's metadata has its DataSpec.
+inline constexpr const char* kDataKey = "tapeline.data";
+
 /// A 2-D model takes stacks in prediction, but in training only under `data.slices`.
 enum class Purpose { Training, Prediction };
 
+/// What earlier releases did otherwise with the same settings. A stored run or model goes on as it began, so that it
+/// keeps its results. `of_format` is the one place that knows which release did what.
+struct Conventions {
+  /// The number that runs and model files record.
+  int format = 3;
+  /// If not, files are read without geometry, no-data values, or what TIFF writers say of their own files.
+  bool reads_meaning = true;
+  /// Whether an undeclared fill value is found, and a spacing is read from a file beside the image.
+  bool finds_fill = true;
+  bool reads_sidecars = true;
+  /// Whether validation resamples other spacings, and fits its tiles to the model, as prediction does.
+  bool adapts_inputs = true;
+  /// If not, `normalize: auto` is `zscore`, and fine-tuning takes over no preprocessing.
+  bool fits_values = true;
+
+  /// Throws InputError for a later release's.
+  static Conventions of_format(int format);
+  bool operator==(const Conventions&) const = default;
+};
+
 /// How files become a model's inputs and its outputs become files. A model file carries it.
 struct DataSpec {
-  /// Format 1 is that of version 0.1.0, whose models and runs still read their files as it did: without geometry,
-  /// no-data values, or what TIFF writers say of their own files.
-  static constexpr int kFormat = 2;
+  static constexpr int kFormat = Conventions().format;
 
   ImageTaskKind task = ImageTaskKind::Segmentation;
   int dims = 2;
@@ -116,24 +138,35 @@ struct DataSpec {
   bool file_nodata = true;
   /// The mirror images that training used, the plain one first. Bit i stands for the model's axis i.
   std::vector<int> flips = {0};
-  int format = kFormat;
+  Conventions conventions;
   /// Instances: what is found counts as an object from this size on, in the model's pixels.
   int64_t smallest_object = 0;
+  /// What the model saw at once in training, and whether that was about a whole case. Empty and false if it is unknown.
+  Shape patch;
+  bool whole_cases = false;
+  /// By how much the model's output is larger than its input. The steps and the patch are those of the output: an input
+  /// is enlarged first by repeating its pixels, and the model sees the mean of each such block.
+  int64_t enlargement = 1;
 
   /// What is known before any file is read. `in_channels` may be 0.
   static DataSpec for_config(const Config& config, int format);
+  /// `median` is the size of the training images on the model's grid.
+  DataSpec with_patch(const Shape& size, const Shape& median, int64_t factor = 1) const;
 
   /// A model learns labels, or else values.
   bool learns_labels() const { return target.channels == 0; }
   int64_t out_channels() const { return learns_labels() ? classes.size() : target.channels; }
 
+  /// How an image's file is read.
+  Reading reading(Purpose purpose) const;
   /// Needs no fitted member. Throws an InputError with a line for each file that is wrong.
   RawCase read_case(const CaseFiles& files, Purpose purpose = Purpose::Training,
                     std::vector<std::string>* warnings = nullptr) const;
-  /// Throws InputError, naming the file. `warnings` hears how the image is unlike the training images.
-  Example make_example(RawCase raw, const CaseFiles& files, const TaskTargets& targets,
-                       std::vector<std::string>* warnings = nullptr) const;
+  /// Throws InputError, naming the file.
+  Example make_example(RawCase raw, const CaseFiles& files, const TaskTargets& targets) const;
 
+  /// Sets what follows from a format's conventions.
+  void follow(int format);
   /// Versioned JSON that round-trips exactly. `from_text` throws InputError.
   std::string to_text() const;
   static DataSpec from_text(std::string_view text);

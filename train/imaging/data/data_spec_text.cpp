@@ -1,3 +1,4 @@
+// A DataSpec as a model file holds it, and the migration of what earlier releases wrote.
 #include <tapeline/json.h>
 
 #include <charconv>
@@ -10,7 +11,7 @@ namespace {
 
 constexpr size_t kMaxBytes = 1 << 25;
 // In the order of their enumerations.
-constexpr std::array kNormalizations = {"zscore", "percentile", "none", "dataset", "ct", "imagenet", "fixed"};
+constexpr std::array kNormalizations = {"auto", "zscore", "percentile", "none", "dataset", "ct", "imagenet", "fixed"};
 constexpr std::array kAxes = {"auto", "ras", "stored"};
 constexpr std::array kSampleTypes = {"bit",    "uint8", "int8",    "uint16", "int16",
                                      "uint32", "int32", "float32", "float64"};
@@ -33,10 +34,12 @@ static void to_json(Json& json, Axes axes) { json = kAxes[static_cast<int>(axes)
 static void from_json(const Json& json, Axes& axes) { axes = from_name<Axes>(json, kAxes); }
 TAPELINE_JSON(Frame, axes, planar, known, directions, thick_axis, least_cosine)
 TAPELINE_JSON(Spacing, unit, smallest, median, largest, target)
-TAPELINE_JSON(ChannelNormalization, method, mean, std, clip)
-TAPELINE_JSON(ValueRange, lows, highs)
-TAPELINE_JSON(Normalizer, channels, smallest_scale, white, ranges)
-TAPELINE_JSON(Steps, frame, spacing, normalizer, slices)
+TAPELINE_JSON(ChannelNormalization, method, mean, std, clip, least_std, background, border)
+static void to_json(Json& json, SampleType type) { json = kSampleTypes[static_cast<int>(type)]; }
+static void from_json(const Json& json, SampleType& type) { type = from_name<SampleType>(json, kSampleTypes); }
+TAPELINE_JSON(ValueRange, lows, highs, means)
+TAPELINE_JSON(Normalizer, channels, smallest_scale, white, ranges, type)
+TAPELINE_JSON(Steps, frame, spacing, normalizer, slices, volumes)
 
 namespace {
 
@@ -53,13 +56,26 @@ std::optional<double> to_nodata(const Json& json) {
 
 bool is_count(int64_t count) { return count >= 1 && count <= 65536; }
 
-/// What version 0.1.0 did, and did not write down.
-void fill_in_format_1(DataSpec& spec, Normalization method) {
-  spec.steps.frame.planar = spec.dims == 2;
-  spec.steps.normalizer = {
-      std::vector<ChannelNormalization>(is_count(spec.in_channels) ? spec.in_channels : 0, {method}),
-      Normalizer::kSmallestScaleInFormat1};
-  for (int flip = 1; flip < (spec.dims == 2 ? 4 : 8); ++flip) spec.flips.push_back(flip);
+/// Gives an earlier release's description the keys that it lacks, with the values that say what that release did.
+Json migrated(Json json) {
+  const int format = json.at("version");
+  if (format == 1 && !json.contains("steps")) {
+    const int64_t channels = json.at("in_channels");
+    Steps steps{.frame = {.planar = json.at("dims") == 2}};
+    steps.normalizer.channels.assign(is_count(channels) ? channels : 0, {json.at("normalize")});
+    json.update({{"steps", steps}, {"nodata", nullptr}, {"file_nodata", false}});
+    for (int flip = 0; flip < (steps.frame.planar ? 4 : 8); ++flip) json["flips"].push_back(flip);
+    json.at("targets")["nodata"] = nullptr;
+  }
+  if (format <= 2) {
+    json.update({{"patch", Json::array()}, {"whole_cases", false}, {"enlargement", 1}});
+    json.at("steps")["volumes"] = false;
+    Json& normalizer = json["steps"].at("normalizer");
+    normalizer["type"] = nullptr;
+    for (Json& rule : normalizer.at("channels")) rule.update({{"least_std", 0}, {"background", 0}, {"border", false}});
+    for (Json& range : normalizer.at("ranges")) range["means"] = nullptr;
+  }
+  return json;
 }
 
 Json value_json(const MaskValue& value) {
@@ -75,15 +91,9 @@ std::vector<MaskValue> to_values(const Json& parent, const char* key) {
 }
 
 DataSpec parse(const Json& json) {
-  const int version = json.at("version");
-  if (version < 1 || version > DataSpec::kFormat) {
-    fail<InputError>("the model describes its data in format {}, and this tapeline reads up to {}", version,
-                     DataSpec::kFormat);
-  }
   DataSpec spec{.task = from_name<ImageTaskKind>(json.at("task"), task_names()),
                 .dims = json.at("dims"),
-                .in_channels = json.at("in_channels"),
-                .format = version};
+                .in_channels = json.at("in_channels")};
   const Json &masks = json.at("masks"), &targets = json.at("targets");
   for (const Json& entry : masks.at("classes"))
     spec.classes.classes.push_back({to_value(entry.at("value")), entry.at("name"), to_values(entry, "more_values")});
@@ -94,21 +104,24 @@ DataSpec parse(const Json& json) {
   masks.at("palette").get_to(spec.classes.palette);
   spec.classes.one_bit = masks.at("one_bit");
   spec.target = {targets.at("channels"),
-                 from_name<SampleType>(targets.at("type"), kSampleTypes),
+                 targets.at("type"),
                  targets.at("like_image"),
                  {targets.at("offset"), targets.at("scale")},
                  targets.at("peak")};
   spec.channel_files = json.value("channel_files", spec.channel_files);
-  if (version == 1 && !json.contains("steps")) {
-    fill_in_format_1(spec, json.at("normalize"));
-    return spec;
-  }
   json.at("steps").get_to(spec.steps);
   json.at("flips").get_to(spec.flips);
   spec.nodata = to_nodata(json.at("nodata"));
   spec.file_nodata = json.at("file_nodata");
   spec.smallest_object = masks.value("smallest_object", int64_t{0});
   spec.target.nodata = to_nodata(targets.at("nodata"));
+  for (const int64_t side : json.at("patch").get<std::vector<int64_t>>()) {
+    if (spec.patch.size() == 3 || side < 1 || side > 1 << 20) fail<InputError>("the model's training patch is damaged");
+    spec.patch.push_back(side);
+  }
+  spec.whole_cases = json.at("whole_cases");
+  spec.enlargement = json.at("enlargement");
+  spec.follow(json.at("version"));
   return spec;
 }
 
@@ -117,12 +130,15 @@ bool is_consistent(const Steps& steps, int dims, size_t channels) {
     return lengths.empty() || (std::ssize(lengths) == dims && std::ranges::min(lengths) > 0);
   };
   const auto is_rule = [](const ChannelNormalization& rule) {
-    return rule.std > 0 && (!rule.clip || (*rule.clip)[0] <= (*rule.clip)[1]);
+    return rule.method != Normalization::Auto && rule.std > 0 && rule.least_std >= 0 &&
+           (!rule.clip || (*rule.clip)[0] <= (*rule.clip)[1]);
   };
   const Normalizer& normalizer = steps.normalizer;
   return steps.frame.planar == (dims == 2) && (!steps.slices || dims == 2) && steps.frame.thick_axis >= -1 &&
          steps.frame.thick_axis < 3 && are_lengths(steps.spacing.smallest) && are_lengths(steps.spacing.largest) &&
-         are_lengths(steps.spacing.target) && normalizer.channels.size() == channels &&
+         are_lengths(steps.spacing.target) && are_lengths(steps.spacing.median) &&
+         steps.spacing.smallest.size() == steps.spacing.median.size() &&
+         steps.spacing.largest.size() == steps.spacing.median.size() && normalizer.channels.size() == channels &&
          std::ranges::all_of(normalizer.channels, is_rule) && normalizer.smallest_scale > 0;
 }
 
@@ -136,10 +152,28 @@ bool is_consistent(const DataSpec& spec) {
          spec.learns_labels() == task_rules(spec.task).has_masks &&
          (!target.like_image || target.channels == spec.in_channels) &&
          is_consistent(spec.steps, spec.dims, spec.in_channels) && !spec.flips.empty() && spec.flips.size() <= 8 &&
-         spec.flips[0] == 0 && std::ranges::all_of(spec.flips, is_flip);
+         spec.enlargement >= 1 && spec.enlargement <= 64 && (spec.patch.empty() || spec.patch.size() == spec.dims) && spec.flips[0] == 0 &&
+         std::ranges::all_of(spec.flips, is_flip);
 }
 
 }  // namespace
+
+Conventions Conventions::of_format(int format) {
+  if (format < 1 || format > DataSpec::kFormat) {
+    fail<InputError>("the model describes its data in format {}, and this tapeline reads up to {}", format,
+                     DataSpec::kFormat);
+  }
+  // Version 0.1.0 has format 1.
+  return {format, format >= 2, format >= 3, format >= 3, format >= 3, format >= 3};
+}
+
+void DataSpec::follow(int format) {
+  conventions = Conventions::of_format(format);
+  steps.spacing.adapts = conventions.adapts_inputs;
+  if (conventions.reads_meaning) return;
+  file_nodata = false;
+  steps.normalizer.smallest_scale = 1e-8;
+}
 
 std::string DataSpec::to_text() const {
   Json masks = {{"classes", Json::array()}, {"palette", classes.palette}, {"one_bit", classes.one_bit}};
@@ -153,17 +187,19 @@ std::string DataSpec::to_text() const {
   if (classes.ignore) masks["ignore"] = value_json(*classes.ignore);
   if (classes.threshold) masks["threshold"] = *classes.threshold;
   if (smallest_object > 0) masks["smallest_object"] = smallest_object;
-  const Json targets = {{"channels", target.channels},         {"type", kSampleTypes[static_cast<int>(target.type)]},
+  const Json targets = {{"channels", target.channels},         {"type", target.type},
                         {"like_image", target.like_image},     {"offset", target.scaling.offset},
                         {"scale", target.scaling.scale},       {"peak", target.peak},
                         {"nodata", nodata_json(target.nodata)}};
-  const Json json = {{"version", format},
+  const Json json = {{"version", conventions.format},
                      {"task", task_rules(task).name},
                      {"dims", dims},
                      {"in_channels", in_channels},
-                     {"normalize", steps.normalizer.channels[0].method},
                      {"steps", steps},
                      {"flips", flips},
+                     {"patch", std::vector(patch.begin(), patch.end())},
+                     {"whole_cases", whole_cases},
+{"enlargement", enlargement},
                      {"nodata", nodata_json(nodata)},
                      {"file_nodata", file_nodata},
                      {"channel_files", channel_files},
@@ -176,7 +212,9 @@ DataSpec DataSpec::from_text(std::string_view text) {
   try {
     if (text.size() > kMaxBytes)
       fail<InputError>("the model's description of its data has more than {} bytes", kMaxBytes);
-    DataSpec spec = parse(parse_json(text));
+    const Json json = parse_json(text);
+    Conventions::of_format(json.at("version"));
+    DataSpec spec = parse(migrated(json));
     if (!is_consistent(spec)) fail<InputError>("the model's description of its data contradicts itself");
     return spec;
   } catch (const Json::exception& error) {

@@ -192,15 +192,16 @@ class Dataset::Cache {
   std::pair<const DataFile*, std::shared_ptr<const Example>> latest_;
 };
 
-Dataset::Dataset(const Config& config, const TaskTargets& task, int threads, int format)
+Dataset::Dataset(const Config& config, const TaskTargets& task, int threads, int format, const std::string& stored)
     : task_(&task), spec_(DataSpec::for_config(config, format)) {
   Findings findings;
+  const std::optional<DataSpec> source = source_of(config, spec_, stored);
   const Readers readers{threads, std::max(config.data.cache_mib << 20, kLeastReadingBytes)};
   std::vector<Surveyed> pairs =
       survey(split_cases(config, spec_.channel_files, findings), spec_, task, readers, findings);
   if (!pairs.empty()) {
     spec_.in_channels = choose_channels(pairs, config, findings);
-    fit_steps(pairs, config, spec_, findings);
+    fit_steps(pairs, config, source, spec_, findings);
     task.fit(pairs, config, spec_, findings);
     check_against_config(spec_, config, findings);
     count_scored(pairs, spec_.classes);
@@ -217,7 +218,7 @@ Dataset::Dataset(const Config& config, const TaskTargets& task, int threads, int
   const int64_t largest = std::ranges::max_element(pairs, {}, &Surveyed::bytes)->bytes;
   readers_ = readers.count(largest);
   survey_bytes_ = std::min<int64_t>(readers_, std::ssize(pairs)) * (largest + largest / 4);
-  fit_ct(pairs, task, readers_, spec_);
+  fit_values(pairs, config, source, task, readers_, spec_, findings);
   cache_ = std::make_unique<Cache>(config.data, readers_);
 
   check_split(pairs, spec_.classes, findings);
@@ -249,7 +250,7 @@ void Dataset::add_files(const std::vector<Surveyed>& pairs) {
                                              pair.scored_pixels > 0, pair.digest, route, bytes});
     summary_.bytes += bytes;
     decoding_bytes_ = std::max(decoding_bytes_, decoding_bytes(spec_, pair, route));
-    const uint64_t own = spec_.format == 1 ? pair.digest : digest_with_meaning(pair, route);
+    const uint64_t own = spec_.conventions.reads_meaning ? digest_with_meaning(pair, route) : pair.digest;
     digest = XXH64(&own, sizeof own, digest + (pair.training ? 0 : 1));
   }
   summary_.digest = fmt::format("{:016x}", digest);

@@ -47,11 +47,15 @@ struct DataSummary {
 /// A config's training and validation files. Threads may share one.
 class Dataset {
  public:
-  /// Reads every file once. Throws one InputError that lists every problem. `format` is that of a DataSpec.
-  Dataset(const Config& config, const TaskTargets& task, int threads, int format = DataSpec::kFormat);
+  /// Reads every file once. Throws one InputError that lists every problem. A run that has begun gives its
+  /// DataSpec's `format`, and its text as `stored`.
+  Dataset(const Config& config, const TaskTargets& task, int threads, int format = DataSpec::kFormat,
+          const std::string& stored = "");
   ~Dataset();
 
   const DataSpec& spec() const { return spec_; }
+  /// For a model that learns from patches of this size.
+  DataSpec spec(const Shape& patch, int64_t enlargement) const { return spec_.with_patch(patch, summary_.median, enlargement); }
   const DataSummary& summary() const { return summary_; }
   const std::vector<DataFile>& files(Split split) const { return files_[static_cast<int>(split)]; }
   /// From the cache, which `data.cache_mib` bounds, or else from disk. A training example's targets are on

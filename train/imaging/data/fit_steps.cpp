@@ -1,27 +1,58 @@
 #include "train/imaging/data/fit_steps.h"
 
+#include <tapeline/run_folder.h>
+#include <tapeline/safetensors.h>
 #include <tapeline/text.h>
 
 #include <cmath>
-
-#include "train/imaging/data/task_targets.h"
+#include <ranges>
 
 namespace tapeline {
 namespace {
 
-constexpr std::array kImageNetMeans = {0.485, 0.456, 0.406};
-constexpr std::array kImageNetDeviations = {0.229, 0.224, 0.225};
-/// Over all cases and channels.
-constexpr int64_t kCtSamples = 1 << 22;
-
 using Cases = std::vector<const Surveyed*>;
 
-Cases training_cases(const std::vector<Surveyed>& cases) {
-  Cases training;
-  for (const Surveyed& each : cases) {
-    if (each.training) training.push_back(&each);
+/// What `data.spacing` is, or else the spacing at which the starting weights learnt.
+std::optional<Spacing::Lengths> wanted_spacing(const Config& config, const std::optional<DataSpec>& source,
+                                               const Spacing& own) {
+  const std::optional<Spacing::Lengths>& given = config.data.spacing;
+  if (!source || (given ? !given->empty() : config.origins.contains("data.spacing"))) return given;
+  const Spacing& theirs = source->steps.spacing;
+  Spacing::Lengths lengths = theirs.target.empty() ? theirs.median : theirs.target;
+  if (lengths.empty() || (own.median.empty() && lengths == theirs.median)) return given;
+  const double factor = Grid::scaled({1, 1, 1}, theirs.unit).in_unit(own.unit).spacing()[0];
+  for (double& length : lengths) length *= factor;
+  const Spacing known{.smallest = theirs.smallest, .largest = theirs.largest};
+  Spacing::Lengths in_their_unit = own.median;
+  for (double& length : in_their_unit) length /= factor;
+  // Weights that learnt on cells are a mere start for scans, whose pixels are no resampling away.
+  if (known.is_unlike(in_their_unit)) return given;
+  return theirs.target.empty() && known.covers(in_their_unit) ? given : lengths;
+}
+
+void fit_geometry(const Cases& training, const Config& config, std::optional<DataSpec> source, DataSpec& spec) {
+  std::vector<const Pose*> poses(training.size());
+  std::ranges::transform(training, poses.begin(), [](const Surveyed* each) { return &each->pose; });
+  if (source && source->dims != spec.dims) source.reset();
+  const Axes axes = source && source->conventions.reads_meaning && !config.origins.contains("data.axes")
+                        ? source->steps.frame.axes
+                        : config.data.axes;
+  Steps& steps = spec.steps;
+  steps.frame = Frame::fit(poses, axes, spec.dims == 2);
+  const auto is_turned_otherwise = [&](const Pose* pose) {
+    return source->steps.frame.turn_for(*pose) != steps.frame.turn_for(*pose);
+  };
+  if (source && source->steps.frame.axes == axes && source->steps.frame.known &&
+      std::ranges::any_of(poses, is_turned_otherwise)) {
+    steps.frame = source->steps.frame;
+    for (const Pose* pose : poses)
+      steps.frame.least_cosine = std::min(steps.frame.least_cosine, steps.frame.cosine_to(*pose));
   }
-  return training;
+  steps.spacing = Spacing::fit(poses, steps.frame);
+  if (const auto wanted = wanted_spacing(config, source, steps.spacing))
+    steps.spacing.target = wanted->empty() ? steps.spacing.median : *wanted;
+  steps.spacing.adapts = spec.conventions.adapts_inputs;
+  steps.volumes = steps.spacing.adapts && spec.dims == 3 && std::ranges::all_of(poses, &Pose::is_volume);
 }
 
 void check_spacing(const std::vector<Surveyed>& cases, const Config& config, const Steps& steps, Findings& findings) {
@@ -32,7 +63,7 @@ void check_spacing(const std::vector<Surveyed>& cases, const Config& config, con
   for (const Surveyed& each : cases) {
     const std::string file = each.files.images[0].string();
     const Spacing::Lengths own = spacing.of(each.pose, steps.frame);
-    if (spacing.is_unlike(own)) unlike.push_back(fmt::format("{} has {}", each.files.name, spacing.describe(own)));
+    if (!spacing.covers(own)) unlike.push_back(fmt::format("{} has {}", each.files.name, spacing.describe(own)));
     if (own.empty() && !spacing.target.empty())
       findings.problems.push_back(fmt::format("{}: gives no spacing{}, which data.spacing needs", file,
                                               spacing.unit.empty() ? "" : " in " + spacing.unit));
@@ -49,9 +80,9 @@ void check_spacing(const std::vector<Surveyed>& cases, const Config& config, con
         "the images' spacing runs from {} to {}, so like things differ in size; data.spacing: auto resamples them",
         spacing.describe(spacing.smallest), spacing.describe(spacing.largest)));
   } else if (!unlike.empty()) {
-    findings.warnings.push_back(
-        fmt::format("the training images have a spacing of {}, but in validation {}; data.spacing: auto resamples them",
-                    spacing.describe(spacing.median), join(unlike, ", ", 3)));
+    findings.warnings.push_back(fmt::format("the training images have a spacing of {}, but in validation {}{}",
+                                            spacing.describe(spacing.median), join(unlike, ", ", 3),
+                                            spacing.adapts ? "; those are resampled" : ""));
   }
 }
 
@@ -69,36 +100,26 @@ ValueRange range_of(const std::vector<ChannelStatistics>& each) {
   return {{lows.min.low, lows.max.low}, {highs.min.high, highs.max.high}};
 }
 
-void fit_normalizer(const Cases& training, const Config& config, int64_t channels, Normalizer& normalizer,
-                    Findings& findings) {
-  std::vector<ChannelNormalization>& rules = normalizer.channels = config.data.normalize_channels;
+void fit_normalizer(const Cases& training, const Config& config, DataSpec& spec, Findings& findings) {
+  Normalizer& normalizer = spec.steps.normalizer;
+  const int64_t channels = spec.in_channels;
+  std::vector<ChannelNormalization>& rules = normalizer.channels = config.data.normalize;
   if (rules.size() > 1 && std::ssize(rules) != channels) {
     findings.problems.push_back(fmt::format("{} has {} entries, but the images have {} channels",
                                             config.where("data.normalize"), rules.size(), channels));
   }
-  rules.resize(channels, rules.empty() ? ChannelNormalization{config.data.normalize} : rules[0]);
-  for (int64_t c = 0; c < channels; ++c) {
-    std::vector<ChannelStatistics> each;
-    for (const Surveyed* one : training) {
-      if (channel(one->image_statistics, c).count > 0) each.push_back(channel(one->image_statistics, c));
-    }
-    if (each.empty()) each.emplace_back();
-    const ChannelStatistics all = pooled(each);
-    normalizer.ranges.push_back(range_of(each));
-    ChannelNormalization& rule = rules[c];
-    if (rule.method == Normalization::Dataset) rule = {rule.method, all.mean, all.deviation > 0 ? all.deviation : 1};
-    if (rule.method != Normalization::ImageNet) continue;
-    if (all.high > 2) normalizer.white = 255;
-    if (channels != 1 && c >= 3) {
-      findings.problems.push_back(
-          fmt::format("{} is imagenet, which is for grey or RGB, but the images have {} channels; give a list, with "
-                      "one method for each",
-                      config.where("data.normalize"), channels));
-      return;
-    }
-    rule = channels == 1 ? ChannelNormalization{rule.method, 0.449, 0.226}
-                         : ChannelNormalization{rule.method, kImageNetMeans[c], kImageNetDeviations[c]};
+  rules.resize(channels, config.data.normalize.at(0));
+  if (channels != 1 &&
+      std::ranges::count(rules | std::views::drop(3), Normalization::ImageNet, &ChannelNormalization::method) > 0) {
+    findings.problems.push_back(
+        fmt::format("{} is imagenet, which is for grey or RGB, but the images have {} channels; give a list, with "
+                    "one method for each",
+                    config.where("data.normalize"), channels));
   }
+  const auto has_first_type = [&](const Surveyed* each) { return each->type == training[0]->type; };
+  if (spec.conventions.fits_values && !training.empty() && std::ranges::all_of(training, has_first_type))
+    normalizer.type = training[0]->type;
+  for (int64_t c = 0; c < channels; ++c) normalizer.ranges.push_back(range_of(statistics_of(training, c)));
 }
 
 void check_float16(const std::vector<Surveyed>& cases, const Config& config, const Normalizer& normalizer,
@@ -120,66 +141,62 @@ void check_float16(const std::vector<Surveyed>& cases, const Config& config, con
   }
 }
 
-/// For each channel, about `count` values, evenly spaced among the foreground's pixels. Without labels, all that is
-/// scored is foreground.
-std::vector<std::vector<float>> sample_foreground(const Image& image, const Example& truth, int64_t count) {
-  const auto is_foreground = [&](int64_t pixel) {
-    return truth.labels.empty() ? truth.is_scored(pixel) : truth.labels[pixel] > 0;
-  };
-  std::vector<std::vector<float>> samples(image.channels);
-  for (const int64_t pixel : spread_over(image.pixels(), count, is_foreground)) {
-    for (int64_t c = 0; c < image.channels; ++c) {
-      if (const float value = image.values[pixel * image.channels + c]; !std::isnan(value)) samples[c].push_back(value);
-    }
-  }
-  return samples;
-}
-
 }  // namespace
 
-void fit_steps(const std::vector<Surveyed>& cases, const Config& config, DataSpec& spec, Findings& findings) {
-  const Cases training = training_cases(cases);
-  std::vector<const Pose*> poses(training.size());
-  std::ranges::transform(training, poses.begin(), [](const Surveyed* each) { return &each->pose; });
-  Steps& steps = spec.steps;
-  if (spec.format > 1) {
-    steps.frame = Frame::fit(poses, config.data.axes, spec.dims == 2);
-    steps.spacing = Spacing::fit(poses, steps.frame, config.data.spacing);
-    note_turns(training, steps.frame, findings);
-    check_spacing(cases, config, steps, findings);
+Cases training_cases(const std::vector<Surveyed>& cases) {
+  Cases training;
+  for (const Surveyed& each : cases) {
+    if (each.training) training.push_back(&each);
   }
-  fit_normalizer(training, config, spec.in_channels, steps.normalizer, findings);
-  check_float16(cases, config, steps.normalizer, findings);
+  return training;
 }
 
-void fit_ct(const std::vector<Surveyed>& cases, const TaskTargets& task, int readers, DataSpec& spec) {
-  std::vector<ChannelNormalization>& rules = spec.steps.normalizer.channels;
-  if (std::ranges::count(rules, Normalization::Ct, &ChannelNormalization::method) == 0) return;
-  const Cases training = training_cases(cases);
-  const int64_t count = std::max<int64_t>(16, kCtSamples / std::ssize(training) / spec.in_channels);
-  std::vector<std::vector<std::vector<float>>> samples(training.size());
-  for_each_in_parallel(training.size(), readers, [&](size_t index) {
-    RawCase raw = spec.read_case(training[index]->files);
-    fit_channels(raw.image, spec.in_channels);
-    Example truth{.route = Route::unchanged(raw.image.size)};
-    task.encode(std::move(raw.target), spec, truth);
-    samples[index] = sample_foreground(raw.image, truth, count);
-  });
-  for (size_t c = 0; c < rules.size(); ++c) {
-    if (rules[c].method != Normalization::Ct) continue;
-    std::vector<float> values;
-    for (const auto& of_case : samples) values.insert(values.end(), of_case[c].begin(), of_case[c].end());
-    const ChannelStatistics all = measure_channels(values, 1)[0];
-    const std::array clip =
-        values.empty() ? std::array{0.0, 0.0} : std::array{percentile(values, 0.005), percentile(values, 0.995)};
-    if (clip[0] == clip[1]) {
-      fail<InputError>(
-          "data.normalize: ct clips to the range of the training masks' foreground, but in channel {} that has {}; use "
-          "dataset",
-          c, values.empty() ? "no pixel" : "a single value");
-    }
-    rules[c] = {Normalization::Ct, all.mean, all.deviation, clip};
+std::vector<ChannelStatistics> statistics_of(const Cases& cases, size_t c) {
+  std::vector<ChannelStatistics> each;
+  for (const Surveyed* one : cases) {
+    if (channel(one->image_statistics, c).count > 0) each.push_back(channel(one->image_statistics, c));
   }
+  if (each.empty()) each.emplace_back();
+  return each;
+}
+
+std::optional<DataSpec> source_of(const Config& config, const DataSpec& spec, const std::string& stored) try {
+  const std::filesystem::path& start = config.model.init_from;
+  if (start.empty() || !spec.conventions.fits_values) return std::nullopt;
+  if (!stored.empty()) return DataSpec::from_text(stored);
+  const TensorFile file = load_safetensors(is_directory(start) ? RunFolder(start).preferred_model() : start);
+  if (!file.metadata.contains(kDataKey)) return std::nullopt;
+  return DataSpec::from_text(file.metadata.at(kDataKey));
+} catch (const InputError&) {
+  return std::nullopt;  // The trainer says so when it loads the weights.
+}
+
+void fit_steps(const std::vector<Surveyed>& cases, const Config& config, const std::optional<DataSpec>& source,
+               DataSpec& spec, Findings& findings) {
+  const Cases training = training_cases(cases);
+  if (spec.conventions.reads_meaning) {
+    fit_geometry(training, config, source, spec);
+    note_turns(training, spec.steps.frame, findings);
+    check_spacing(cases, config, spec.steps, findings);
+  }
+  fit_normalizer(training, config, spec, findings);
+  check_float16(cases, config, spec.steps.normalizer, findings);
+}
+
+void resolve_steps(const DataSpec& spec, bool is_fine_tuned, DataConfig& data) {
+  std::vector<ChannelNormalization> rules = spec.steps.normalizer.channels;
+  bool is_changed = false;
+  for (size_t c = 0; c < rules.size(); ++c) {
+    const Normalization method = rules[c].method;
+    is_changed = is_changed || method != data.normalize[std::min(c, data.normalize.size() - 1)].method;
+    if (method != Normalization::Fixed && method != Normalization::ZScore) rules[c] = {method};
+  }
+  if (std::ranges::count(rules, rules[0]) == std::ssize(rules)) rules.resize(1);
+  if (is_changed) data.normalize = rules;
+
+  if (!is_fine_tuned || !spec.conventions.fits_values) return;
+  data.axes = spec.steps.frame.axes;
+  if (!spec.steps.spacing.target.empty()) data.spacing = spec.steps.spacing.target;
 }
 
 }  // namespace tapeline

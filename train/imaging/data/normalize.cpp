@@ -55,23 +55,31 @@ std::pair<double, double> percentile_scaling(std::vector<float>& values, const C
   return {low, high > low ? high - low : statistics.high - statistics.low};  // A few spots on a flat background.
 }
 
-double white_of(const Normalizer& normalizer, SampleType type) {
-  return type == SampleType::UInt8 ? 255 : type == SampleType::UInt16 ? 65535 : normalizer.white;
+/// Calls `visit(first, end)` with the pixels of each row that lie between its black ends.
+template <class Visit>
+void for_each_inside(const Image& image, const Visit& visit) {
+  const auto is_black = [&](int64_t pixel) {
+    return std::ranges::count(std::span(image.values).subspan(pixel * image.channels, image.channels), 0) ==
+           image.channels;
+  };
+  for (int64_t row = 0, width = image.size.back(); row < image.pixels(); row += width) {
+    int64_t first = row, end = row + width;
+    while (first < end && is_black(first)) ++first;
+    while (first < end && is_black(end - 1)) --end;
+    visit(first, end);
+  }
 }
 
 void add_scaling(const Normalizer& normalizer, std::span<const float> values, SampleType type, Scaling& scaling) {
   const std::vector<ChannelNormalization>& rules = normalizer.channels;
-  const auto uses = [&](Normalization method) {
-    return std::ranges::count(rules, method, &ChannelNormalization::method) > 0;
-  };
   std::vector<ChannelStatistics> statistics;
-  if (uses(Normalization::ZScore) || uses(Normalization::Percentile))
+  if (normalizer.uses(Normalization::ZScore) || normalizer.uses(Normalization::Percentile))
     statistics = measure_channels(values, std::ssize(rules));
   std::vector<float> valid;
   for (size_t c = 0; c < rules.size(); ++c) {
     std::pair<double, double> found = {rules[c].mean, rules[c].std};
     if (rules[c].method == Normalization::ZScore) {
-      found = {statistics[c].mean, statistics[c].deviation};
+      found = zscore_scaling(rules[c], statistics[c]);
     } else if (rules[c].method == Normalization::Percentile) {
       valid.clear();
       valid.reserve(statistics[c].count);
@@ -80,7 +88,7 @@ void add_scaling(const Normalizer& normalizer, std::span<const float> values, Sa
       }
       found = percentile_scaling(valid, statistics[c]);
     } else if (rules[c].method == Normalization::ImageNet) {
-      const double white = white_of(normalizer, type);
+      const double white = normalizer.white_of(type);
       found = {rules[c].mean * white, rules[c].std * white};
     }
     scaling.offset.push_back(found.first);
@@ -119,6 +127,18 @@ std::vector<ChannelStatistics> measure_channels(std::span<const float> values, i
   return all;
 }
 
+std::vector<ChannelStatistics> measure_inside(const Image& image) {
+  std::vector<std::vector<ChannelStatistics>> rows(image.channels);
+  for_each_inside(image, [&](int64_t first, int64_t end) {
+    const std::vector<ChannelStatistics> own = measure_channels(
+        std::span(image.values).subspan(first * image.channels, (end - first) * image.channels), image.channels);
+    for (int64_t c = 0; c < image.channels; ++c) rows[c].push_back(own[c]);
+  });
+  std::vector<ChannelStatistics> all(image.channels);
+  std::ranges::transform(rows, all.begin(), pooled);
+  return all;
+}
+
 ChannelStatistics pooled(std::span<const ChannelStatistics> parts) {
   ChannelStatistics all{.low = INFINITY, .high = -INFINITY};
   for (const ChannelStatistics& part : parts) all.count += part.count;
@@ -146,8 +166,28 @@ double percentile(std::vector<float>& values, double share) {
   return low + (high - low) * (rank - std::floor(rank)) + 0.0;  // Which zero has the rank depends on the library.
 }
 
+std::pair<double, double> zscore_scaling(const ChannelNormalization& rule, const ChannelStatistics& image) {
+  if (image.deviation >= rule.least_std) return {image.mean, image.deviation};
+  // The less contrast an image has, the more of it is background, which must land where the model knows it.
+  return {image.mean - rule.background * (rule.least_std - image.deviation), rule.least_std};
+}
+
+std::vector<bool> black_border(const Image& image) {
+  std::vector<bool> border(image.pixels(), true);
+  for_each_inside(image,
+                  [&](int64_t first, int64_t end) { std::fill(border.begin() + first, border.begin() + end, false); });
+  return border;
+}
+
 Scaling Normalizer::apply(Image& image, int64_t frames) const {
   const std::span<float> values = image.values;
+  const std::vector<bool> border = skips_border() ? black_border(image) : std::vector<bool>();
+  const auto fill_border = [&](float value) {
+    for (int64_t pixel = 0; pixel < std::ssize(border); ++pixel) {
+      if (border[pixel]) std::fill_n(&values[pixel * image.channels], image.channels, value);
+    }
+  };
+  fill_border(NAN);
   if (std::ranges::any_of(channels, [](const ChannelNormalization& rule) { return rule.clip.has_value(); })) {
     for_each_value(values, channels.size(), [&](float& value, size_t c) {
       if (const auto& clip = channels[c].clip)
@@ -159,23 +199,37 @@ Scaling Normalizer::apply(Image& image, int64_t frames) const {
   for (int64_t frame = 0; frame < frames; ++frame)
     add_scaling(*this, values.subspan(frame * count, count), image.type, scaling);
   scaling.apply(values, image.channels);
+  fill_border(0);  // As padding is.
   return scaling;
 }
 
-bool Normalizer::is_unlike(size_t channel, const ChannelStatistics& values, SampleType type) const {
+bool Normalizer::is_unlike(size_t channel, ChannelStatistics values, SampleType own_type) const {
   if (channel >= ranges.size() || values.low == values.high) return false;
-  const auto& [lows, highs] = ranges[channel];
+  const auto& [lows, highs, means] = ranges[channel];
   const ChannelNormalization& rule = channels[channel];
-  const double span = highs[1] - lows[0];
-  const bool far_below = values.low<lows[0] - span, far_above = values.high> highs[1] + span;
-  // Another gain or offset does these methods no harm, but a fill value such as -9999 does.
-  if (is_per_image(rule.method)) return far_below && -values.low > std::abs(values.high);
+  const double low = lows[0], high = highs[1], span = high - low;
   if (rule.method == Normalization::ImageNet) {
-    return values.high > 2 * white_of(*this, type) || values.high < white_of(*this, type) / 200;
+    const SampleType trained = type.value_or(high > UINT8_MAX ? SampleType::UInt16 : own_type);
+    values = values.scaled(0, white_of(own_type) / white_of(trained));
   }
-  const bool all_higher = values.low > lows[1] + span / 4 || values.mean > highs[1];
-  const bool all_lower = values.high < lows[0] + (highs[0] - lows[0]) / 10;
-  return all_higher || all_lower || (!rule.clip && (far_below || far_above));
+  // Values in a corner of the range may be an empty field. In another type, or shrunk to next to nothing, they are not.
+  const double least_share = type && *type != own_type ? 0.25 : own_type >= SampleType::Float32 ? 0.02 : 0;
+  const bool is_shrunk = values.magnitude() < least_share * std::max(-lows[1], highs[0]);
+  // Another gain or offset does these methods no harm, but a fill value such as -9999 does.
+  if (is_per_image(rule.method))
+    return (is_shrunk && values.deviation < rule.least_std) ||
+           (values.low < low - span && -values.low > std::abs(values.high));
+
+  if (rule.clip) {
+    const bool lacks_air = ranges[channel].looks_like_ct() && values.low >= 0;
+    return is_shrunk || lacks_air || values.mean > high || values.high < low;
+  }
+  // Two deviations, so that a few hot pixels do not count.
+  const bool sticks_out = std::min(values.high, values.mean + 2 * values.deviation) > high + span / 4 ||
+                          std::max(values.low, values.mean - 2 * values.deviation) < low - span / 4;
+  const bool is_shifted = means && std::abs(values.mean - std::clamp(values.mean, (*means)[0], (*means)[1])) >
+                                       std::max(rule.std, ((*means)[1] - (*means)[0]) / 3) / 2;
+  return is_shrunk || sticks_out || is_shifted;
 }
 
 }  // namespace tapeline

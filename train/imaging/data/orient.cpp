@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "train/imaging/data/rows.h"
 #include "train/imaging/images/formats.h"
 #include "train/imaging/images/reading.h"
-
-#include "train/imaging/data/rows.h"
 
 namespace tapeline {
 namespace {
@@ -159,6 +158,7 @@ template void Turn::apply(std::vector<int32_t>&, const Extents&) const;
 
 Pose Pose::of(const Image& image) {
   Pose pose{as_volume(image.size), grid_of(image), image.size.size() == 3 && !is_time_series(image)};
+  pose.knows_slice_spacing = !image.source.geometry || image.source.geometry->knows_slice_spacing;
   if (!lies_in_patient(pose)) return pose;
   const ImageGeometry& geometry = *image.source.geometry;
   const Turn stored{geometry.orientation.axis, geometry.orientation.reversed};

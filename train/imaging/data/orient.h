@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "train/imaging/images/grid.h"
+#include "train/imaging/images/reading.h"
 
 /// The first step: swaps and mirrors that bring an image's axes nearest to those of the training set.
 namespace tapeline {
@@ -46,6 +46,8 @@ struct Pose {
   bool is_volume = false;
   /// Gives the axes as the file stores them.
   Turn to_stored;
+  /// If not, the grid's step along the first axis is only a default.
+  bool knows_slice_spacing = true;
 
   static Pose of(const Image& image);
   /// The axis that is at least twice as coarse as both others.

@@ -170,12 +170,9 @@ bool has_no_data_at(const Image& image, int64_t pixel) {
 }
 
 RawCase DataSpec::read_case(const CaseFiles& files, Purpose purpose, std::vector<std::string>* warnings) const {
-  Reading reading{{dims, false, warnings}};
-  reading.stacks = dims == 2 && (steps.slices || purpose == Purpose::Prediction);
-  reading.channels = files.images.size() == 1 ? in_channels : 1;
-  reading.file_nodata = file_nodata;
-  reading.nodata = nodata;
-  reading.format_1 = format == 1;
+  Reading reading = this->reading(purpose);
+  reading.warnings = warnings;
+  if (files.images.size() != 1) reading.channels = 1;
   CaseReader reader(files);
   std::vector<Image> parts;
   for (const fs::path& file : files.images) {
@@ -185,6 +182,7 @@ RawCase DataSpec::read_case(const CaseFiles& files, Purpose purpose, std::vector
 
   const bool masks = task_rules(task).has_masks, objects = task_rules(task).has_objects;
   reading.stacks = reading.stacks && raw.image.size.size() != 2;
+  reading.series = reading.series && is_time_series(raw.image);
   reading.channels = masks ? 0 : target.channels;
   reading.keep_palette = masks;
   reading.keep_alpha = masks && (files.targets.size() == 1 || classes.channel);

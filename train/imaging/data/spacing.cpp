@@ -24,7 +24,7 @@ bool exceeds(const Spacing::Lengths& lengths, const Spacing::Lengths& limits, do
 
 }  // namespace
 
-Spacing Spacing::fit(std::span<const Pose* const> training, const Frame& frame, const std::optional<Lengths>& wanted) {
+Spacing Spacing::fit(std::span<const Pose* const> training, const Frame& frame) {
   Spacing spacing;
   std::map<std::string, int64_t> files_in;
   for (const Pose* pose : training) {
@@ -43,7 +43,6 @@ Spacing Spacing::fit(std::span<const Pose* const> training, const Frame& frame, 
     spacing.median.push_back(each[(each.size() - 1) / 2][axis]);
     spacing.largest.push_back(each.back()[axis]);
   }
-  if (wanted) spacing.target = wanted->empty() ? spacing.median : *wanted;
   return spacing;
 }
 
@@ -57,22 +56,42 @@ Spacing::Lengths Spacing::of(const Pose& pose, const Frame& frame) const {
   return lengths;
 }
 
+std::pair<Spacing::Lengths, Spacing::Lengths> Spacing::change_for(const Pose& pose, const Frame& frame) const {
+  Lengths own = of(pose, frame);
+  if (adapts && !median.empty()) {
+    // Scripts that drop a scan's header write steps of 1, and no unit.
+    const bool is_lost = !unit.empty() && pose.grid.unit.empty() && pose.grid.spacing() == Grid::Vector{1, 1, 1} &&
+                         pose.grid.origin == Grid::Vector{};
+    if (own.empty() || is_lost) own = median;
+    if (!frame.planar && !pose.knows_slice_spacing) {
+      const int across = frame.turn_for(pose).inverse().axis[0];
+      own[across] = median[across];
+    }
+  }
+  if (own.empty() || !target.empty()) return {own, own.empty() ? own : target};
+  Lengths wanted = own;
+  for (size_t i = 0; adapts && i < median.size(); ++i) {
+    if (own[i] > kLikeRatio * largest[i] || kLikeRatio * own[i] < smallest[i]) wanted[i] = median[i];
+  }
+  return {own, wanted};
+}
+
 Extents Spacing::size_for(const Pose& pose, const Frame& frame) const {
   Extents size = frame.turn_for(pose).reorder(pose.size);
-  const Lengths own = of(pose, frame);
-  if (target.empty() || own.empty()) return size;
+  const auto [own, to] = change_for(pose, frame);
+  if (own == to) return size;
   double pixels = frame.planar ? static_cast<double>(size[0]) : 1;
   for (size_t i = 0; i < own.size(); ++i) {
     int64_t& extent = size[3 - own.size() + i];
     const bool is_time = i == 0 && !frame.planar && !pose.is_volume;
-    const double factor = is_time ? 1 : own[i] / target[i];
+    const double factor = is_time ? 1 : own[i] / to[i];
     const double wanted = std::max(1.0, std::floor(static_cast<double>(extent) * factor + 0.5));
     pixels *= wanted;
     if (!(pixels <= kMostPixels)) {
       fail<InputError>(
-          "has a spacing of {}, and would have more than 2^31 pixels at the data.spacing of {}; check "
+          "has a spacing of {}, and would have more than 2^31 pixels at a spacing of {}; check "
           "the units of both",
-          describe(own), describe(target));
+          describe(own), describe(to));
     }
     extent = static_cast<int64_t>(wanted);
   }
@@ -80,8 +99,11 @@ Extents Spacing::size_for(const Pose& pose, const Frame& frame) const {
 }
 
 bool Spacing::is_unlike(const Lengths& lengths) const {
-  const double ratio = target.empty() ? kLikeRatio : kResampledRatio;
-  return exceeds(lengths, largest, ratio) || exceeds(smallest, lengths, ratio);
+  return exceeds(lengths, largest, kResampledRatio) || exceeds(smallest, lengths, kResampledRatio);
+}
+
+bool Spacing::covers(const Lengths& lengths) const {
+  return !exceeds(lengths, largest, kLikeRatio) && !exceeds(smallest, lengths, kLikeRatio);
 }
 
 bool Spacing::is_mixed() const { return exceeds(largest, smallest, kLikeRatio); }

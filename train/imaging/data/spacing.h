@@ -15,16 +15,23 @@ struct Spacing {
   Lengths smallest, median, largest;
   /// Empty unless images are resampled.
   Lengths target;
+  /// Whether an image that is unlike the training's is resampled even without a `target`, and one that gives no spacing
+  /// is taken to have the median.
+  bool adapts = false;
 
-  /// `wanted` is `data.spacing`.
-  static Spacing fit(std::span<const Pose* const> training, const Frame& frame, const std::optional<Lengths>& wanted);
+  /// Leaves `target` empty.
+  static Spacing fit(std::span<const Pose* const> training, const Frame& frame);
 
   /// An image's own, once it is turned to the frame. Empty too if its unit cannot be converted, as degrees to metres.
   Lengths of(const Pose& pose, const Frame& frame) const;
+  /// What the image is taken to have, and what it is resampled to. Both are empty where nothing is known.
+  std::pair<Lengths, Lengths> change_for(const Pose& pose, const Frame& frame) const;
   /// The size to resample it to. Throws InputError if that is more than any image may have.
   Extents size_for(const Pose& pose, const Frame& frame) const;
-  /// Whether these lengths are far outside the training's range, on any axis. Resampling allows for more.
+  /// Whether these lengths are so far outside the training's range, on any axis, that their unit is likely wrong.
   bool is_unlike(const Lengths& lengths) const;
+  /// Whether they are near enough to that range for a model not to notice.
+  bool covers(const Lengths& lengths) const;
   /// Whether the training's range is wide enough to need resampling.
   bool is_mixed() const;
   /// As "5 x 0.7 x 0.7 mm".

@@ -16,17 +16,6 @@ constexpr double kLikeDegrees = 25;
 
 double degrees(double cosine) { return std::acos(std::clamp(cosine, -1.0, 1.0)) * 180 / math::kPi; }
 
-std::string spacing_difference(const Spacing& spacing, const Spacing::Lengths& own) {
-  if (!spacing.target.empty() && own.empty())
-    return "gives no spacing that can be compared with the model's, so it is taken to have " +
-           spacing.describe(spacing.target);
-  if (!spacing.is_unlike(own)) return "";
-  return fmt::format("its spacing is {}, but the model was trained on {}{}; {}", spacing.describe(own),
-                     spacing.describe(spacing.smallest),
-                     spacing.smallest == spacing.largest ? "" : " to " + spacing.describe(spacing.largest),
-                     spacing.target.empty() ? "resample it, or train with data.spacing: auto" : "check its unit");
-}
-
 }  // namespace
 
 Route Route::unchanged(const Shape& size) {
@@ -55,8 +44,7 @@ Image Route::restored(Image image) const {
 Route Steps::plan(const Pose& pose) const {
   Route route{.turn = frame.turn_for(pose), .resampled = spacing.size_for(pose, frame)};
   route.turned = route.turn.reorder(pose.size);
-  Spacing::Lengths lengths = spacing.of(pose, frame);
-  if (!lengths.empty() && !spacing.target.empty()) lengths = spacing.target;
+  const Spacing::Lengths lengths = spacing.change_for(pose, frame).second;
   for (size_t i = 0; i < lengths.size(); ++i) {
     // Rounded, so that the noise of an oblique header's last digits does not reach the warps.
     route.proportions[3 - lengths.size() + i] = std::floor(lengths[i] / std::ranges::min(lengths) * 256 + 0.5) / 256;
@@ -81,19 +69,37 @@ std::vector<std::string> Steps::differences(const Image& image) const {
   if (const double tilt = degrees(frame.cosine_to(pose)); tilt > degrees(frame.least_cosine) + kLikeDegrees) {
     lines.push_back(fmt::format("its orientation is {:.0f} degrees from that of the training images", tilt));
   }
-  if (std::string line = spacing_difference(spacing, spacing.of(pose, frame)); !line.empty()) lines.push_back(line);
+  if (volumes && is_time_series(image))
+    lines.emplace_back("its planes are called frames or time points, but the model learnt from the slices of volumes");
+  const std::string trained = spacing.describe(spacing.median);
+  if (const Spacing::Lengths own = spacing.change_for(pose, frame).first; spacing.is_unlike(own)) {
+    lines.push_back(
+        fmt::format("its spacing is {}, but the training images' about {}", spacing.describe(own), trained));
+  } else if (pose.grid.has_spacing() && !spacing.median.empty() && spacing.of(pose, frame).empty()) {
+    lines.push_back(
+        fmt::format("its spacing has the unit {}, but the training images' is {}", pose.grid.unit, trained));
+  }
   if (normalizer.ranges.empty()) return lines;
-  const std::vector<ChannelStatistics> statistics = measure_channels(image);
+  const std::vector<ChannelStatistics> statistics = measure_inside(image);
   for (size_t c = 0; c < statistics.size(); ++c) {
     if (!normalizer.is_unlike(c, statistics[c], image.type)) continue;
     lines.push_back(fmt::format(
-        "its values{} range from {:.6g} to {:.6g}, but the training images' from {:.6g} to {:.6g}; check its units, "
-        "and whether a fill value needs data.nodata",
+        "its values{} range from {:.6g} to {:.6g} with a mean of {:.6g}, unlike the training images' from {:.6g} to "
+        "{:.6g}",
         statistics.size() > 1 ? fmt::format(" in channel {}", c) : "", statistics[c].low, statistics[c].high,
-        normalizer.ranges[c].lows[0], normalizer.ranges[c].highs[1]));
+        statistics[c].mean, normalizer.ranges[c].lows[0], normalizer.ranges[c].highs[1]));
     break;
   }
   return lines;
+}
+
+std::string Steps::adaptation(const Pose& pose) const {
+  const auto [own, to] = spacing.change_for(pose, frame);
+  if (own != spacing.of(pose, frame) && (own != to || pose.grid.has_spacing() || spacing.is_mixed()))
+    return "its file lacks a pixel size, so it is taken to have the training images' " + spacing.describe(own);
+  if (own == to || !spacing.target.empty()) return "";
+  return fmt::format("it is resampled from its spacing of {} to {}, as the model was trained", spacing.describe(own),
+                     spacing.describe(to));
 }
 
 }  // namespace tapeline

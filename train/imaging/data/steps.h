@@ -35,13 +35,17 @@ struct Steps {
   Normalizer normalizer;
   /// Whether a 2-D model learnt from whole volumes' slices. If not, each frame of a stack is normalised by itself.
   bool slices = false;
+  /// Whether a 3-D model is known to have learnt from volumes alone, and not from series of pictures.
+  bool volumes = false;
 
   /// The geometric half of a route. Throws InputError.
   Route plan(const Pose& pose) const;
   /// Takes the image, in which NaN is no data, to the model's grid and units.
   Route apply(Image& image) const;
-  /// A line for each way in which an image, not yet changed, is unlike the training images.
+  /// A line for each way in which an image, not yet changed, is unlike the training images and stays so.
   std::vector<std::string> differences(const Image& image) const;
+  /// A line that says how a spacing is assumed or changed although the config may not ask for it, or nothing.
+  std::string adaptation(const Pose& pose) const;
 
   bool operator==(const Steps&) const = default;
 };

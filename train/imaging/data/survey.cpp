@@ -22,6 +22,7 @@ void survey_pair(Surveyed& pair, const DataSpec& spec, const TaskTargets& task, 
   pair.image_digest = raw.image_digest;
   pair.thumbnail = thumbnail_of(raw.image);
   pair.grey = is_grey(raw.image);
+  pair.type = raw.image.type;
   pair.target_type = raw.target.type;
   pair.target_nodata = raw.target_nodata;
   pair.target_format = raw.target.source.format;

@@ -18,8 +18,9 @@ struct Surveyed {
   uint64_t digest = 0;
   uint64_t image_digest = 0;
   bool grey = false;  ///< Whether R=G=B everywhere.
+  SampleType type = SampleType::UInt8;
   SampleType target_type = SampleType::UInt8;
-  ImageFormat target_format = ImageFormat::Png;
+  std::string target_format;
 
   std::optional<float> target_nodata;
   MaskCensus mask;

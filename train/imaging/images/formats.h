@@ -3,7 +3,6 @@
 #include <map>
 #include <span>
 
-#include "train/imaging/images/grid.h"
 #include "train/imaging/images/reading.h"
 
 /// What the file formats share. Their errors leave out the file's name, which `read_image` adds.
@@ -74,7 +73,7 @@ uint32_t read_number(std::string_view bytes, size_t offset, int size, bool big_e
 
 /// A header's text without the blanks around it.
 std::string_view trimmed(std::string_view text);
-/// The number that a header's text starts with.
+/// The number that a header's text starts with. Programs in many languages write it with a decimal comma.
 std::optional<double> number_in(std::string_view text);
 
 /// The header of a file that holds one 2-D picture.
@@ -85,38 +84,29 @@ struct Picture {
   int bits = 8;
   int orientation = 1;
   std::vector<std::array<uint8_t, 3>> palette;
-  std::string signature;
 
   /// The upright image of these decoded rows.
-  Image image(ImageFormat format, const void* rows, bool keep_alpha = false) const;
+  Image image(const void* rows, bool keep_alpha = false) const;
 };
 
-/// The readers give a [D, H, W] size, and keep palettes and alpha.
+/// The built-in formats. Their readers give a [D, H, W] size, and keep palettes and alpha.
+FileFormat png_format();
+FileFormat jpeg_format();
+FileFormat bmp_format();
+FileFormat gif_format();
+FileFormat tiff_format();
+FileFormat nifti_format();
+FileFormat nrrd_format();
+FileFormat metaimage_format();
+
 Image decode_png(std::string_view bytes, bool keep_alpha = false);
-Image decode_jpeg_or_bmp(std::string bytes, ImageFormat format);
+Image decode_jpeg(std::string bytes);
 Image decode_gif(std::string_view bytes);
-Image read_tiff(const std::filesystem::path& file, const Reading& reading);
-Image read_nifti(const std::filesystem::path& file, const Reading& reading);
-Image read_nrrd(const std::filesystem::path& file, const Reading& reading);
-Image read_metaimage(const std::filesystem::path& file, const Reading& reading);
 
-/// A writer fills `temporary`, and names `file` in errors.
-struct Destination {
-  std::filesystem::path file;
-  std::filesystem::path temporary;
-  std::string extension;  ///< In lower case.
-  std::string signature;
-};
-void write_tiff(const Destination& to, const Image& image);
-void write_nifti(const Destination& to, const Image& image);
-void write_nrrd(const Destination& to, const Image& image);
-/// It may write two files, and so makes its own temporary ones.
-void write_metaimage(const Destination& to, const Image& image);
-std::string encode_signed_png(const Image& image, std::string signature);
-bool fits_png(const Image& image);
-
-/// NIfTI, NRRD and MetaImage.
-bool is_volume_format(ImageFormat format);
+/// For the results of pictures: ".png", or ".tif" for what PNG cannot hold.
+std::string picture_extension(const Image& result);
+/// Gives the colours in place of their indices. If `keep`, it does so only where they are the same.
+void resolve_palette(Image& image, bool keep);
 
 /// How a result is stored: as its source was, or upright.
 ImageGeometry layout_of_result(const Image& image, bool like_source);
@@ -133,6 +123,9 @@ struct NiftiHeader;
 }  // namespace images
 
 struct ImageGeometry {
+  /// A picture is flat, pages may be slices, and of voxels even a single slice may lie across any axis.
+  enum Kind { Picture, Pages, Voxels };
+
   images::Orientation orientation;
   Shape stored;  ///< Pages, rows and columns in the file, at one time point.
   /// Whether an orientation tag turned the picture.
@@ -147,7 +140,9 @@ struct ImageGeometry {
   int flat_axis = 0;
   /// The channel that holds alpha, while it is there.
   std::optional<int64_t> alpha;
-  std::string signature;
+  Kind kind = Pages;
+  /// NIfTI's qform, where that differs from the sform, which is the `grid`.
+  std::optional<Grid> second_grid;
 
   std::shared_ptr<const images::TiffTags> tiff;
   std::shared_ptr<const images::NiftiHeader> nifti;

@@ -10,6 +10,7 @@ namespace {
 
 constexpr uint32_t kPixelScale = 33550, kTiePoints = 33922, kTransformation = 34264, kKeyDirectory = 34735;
 constexpr uint32_t kNoData = 42113;
+constexpr int kRasterType = 1025, kPixelIsPoint = 2;
 
 struct Tag {
   uint32_t number;
@@ -79,8 +80,8 @@ void write_geo_tags(TIFF* tiff, const TiffTags& tags) {
 }
 
 std::optional<Grid> map_grid(const TiffTags& tags) {
-  constexpr int kModelType = 1024, kRasterType = 1025, kGeographicSystem = 2048, kProjectedSystem = 3072;
-  constexpr int kLinearUnit = 3076, kGeographic = 2, kPixelIsPoint = 2, kMetre = 9001, kSurveyFoot = 9003;
+  constexpr int kModelType = 1024, kGeographicSystem = 2048, kProjectedSystem = 3072;
+  constexpr int kLinearUnit = 3076, kGeographic = 2, kMetre = 9001, kSurveyFoot = 9003;
   constexpr int kUserDefined = 32767;
   const auto matrix = values_of<double>(tags, kTransformation), scale = values_of<double>(tags, kPixelScale),
              tie = values_of<double>(tags, kTiePoints);
@@ -115,6 +116,22 @@ std::optional<Grid> map_grid(const TiffTags& tags) {
     grid.unit = "m";
   }
   return grid;
+}
+
+void refine_geo_tags(TiffTags& tags, double down, double across) {
+  const std::array factors = {across, down};
+  // Where the coordinates count from the first pixel's centre, that moves.
+  const auto shift = [&](size_t axis) { return geo_key(tags, kRasterType) == kPixelIsPoint ? (factors[axis] - 1) / 2 : 0; };
+  for (const uint32_t tag : {kPixelScale, kTiePoints, kTransformation}) {
+    std::vector<double> values = values_of<double>(tags, tag);
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (tag == kPixelScale && i < 2) values[i] /= factors[i];
+      if (tag == kTiePoints && i % 6 < 2) values[i] = values[i] * factors[i % 6] + shift(i % 6);
+      if (tag == kTransformation && i % 4 < 2 && (i | 3) < values.size())
+        values[i | 3] -= (values[i] /= factors[i % 4]) * shift(i % 4);
+    }
+    if (!values.empty()) tags.geo[tag].assign(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
+  }
 }
 
 std::optional<float> read_nodata(TIFF* tiff) { return number_in(read_tag(tiff, {kNoData, TIFF_ASCII})); }

@@ -1,5 +1,7 @@
+// GIF, through giflib.
 #include <gif_lib.h>
 #include <tapeline/check.h>
+#include <tapeline/files.h>
 
 #include "train/imaging/images/formats.h"
 
@@ -77,7 +79,14 @@ Image decode_gif(std::string_view bytes) {
     }
   }
   if (indices.empty()) fail<InputError>("is damaged: it holds no picture");
-  return picture.image(ImageFormat::Gif, indices.data());
+  Image image = picture.image(indices.data());
+  resolve_palette(image, false);  // Encoders number the colours as they like, so the indices mean nothing.
+  return image;
+}
+
+FileFormat gif_format() {
+  const auto read = [](const std::filesystem::path& file, const Reading&) { return decode_gif(read_file(file)); };
+  return {{".gif"}, read, {}, {"GIF8"}, picture_extension};
 }
 
 }  // namespace tapeline::images

@@ -1,3 +1,4 @@
+// Where images lie in space, and whether two lie in the same place.
 // Eigen's vector code fuses multiply-adds on some processors only.
 #define EIGEN_DONT_VECTORIZE
 #include <nifti2_io.h>
@@ -8,7 +9,7 @@
 #include <Eigen/Geometry>
 #include <Eigen/LU>
 
-#include "train/imaging/images/formats.h"
+#include "train/imaging/images/tiff.h"
 
 namespace tapeline {
 namespace {
@@ -77,6 +78,29 @@ std::string spacing_text(const Grid& grid, int first_axis) {
   return join(parts, " x ") + (grid.unit.empty() ? "" : " " + grid.unit);
 }
 
+/// Takes an image whose values lie as `from` says to another geometry of the same stored voxels.
+void relocate(Image& image, const images::Orientation& from, ImageGeometry geometry) {
+  const Shape& stored = geometry.stored;
+  const images::Placement before(from, stored, image.channels), after(geometry.orientation, stored, image.channels);
+  if (from != geometry.orientation) {
+    std::vector<float> values(image.values.size());
+    for (int64_t i = 0; i < stored.product(); ++i) {
+      const int64_t page = i / stored[2] / stored[1], row = i / stored[2] % stored[1], column = i % stored[2];
+      std::copy_n(&image.values[before.at(page, row, column)], image.channels, &values[after.at(page, row, column)]);
+    }
+    image.values = std::move(values);
+    image.size = after.upright;
+  }
+  image.source.geometry = std::make_shared<ImageGeometry>(std::move(geometry));
+}
+
+/// Whether one file has only the affine that the other has as its second.
+bool share_second_grid(const ImageGeometry& a, const ImageGeometry& b) {
+  if (a.stored != b.stored || a.second_grid.has_value() == b.second_grid.has_value()) return false;
+  const Eigen::Vector3d extents = Eigen::Matrix<int64_t, 3, 1>(a.stored[0], a.stored[1], a.stored[2]).cast<double>();
+  return distance(a.second_grid.value_or(a.grid), b.second_grid.value_or(b.grid), extents) <= kPlaceTolerance;
+}
+
 }  // namespace
 
 std::string images::unit_name(std::string_view written) {
@@ -141,6 +165,15 @@ images::Orientation images::Orientation::of(const Grid& stored) {
   return orientation;
 }
 
+void set_grid(Image& image, const Grid& grid) {
+  ImageGeometry geometry{
+      .stored = image.size, .grid = images::with_slice_step(grid), .knows_slice_spacing = image.size.size() == 3};
+  if (geometry.stored.size() == 2) geometry.stored.insert(0, 1);
+  if (grid.space == Grid::Space::Patient) geometry.kind = ImageGeometry::Voxels;
+  geometry.orientation = images::Orientation::of(geometry.grid);
+  relocate(image, {}, std::move(geometry));
+}
+
 Grid grid_of(const Image& image) {
   const ImageGeometry* geometry = image.source.geometry.get();
   if (geometry == nullptr || !geometry->grid.has_spacing()) return {};
@@ -154,6 +187,37 @@ Grid grid_of(const Image& image) {
   auto* flat = grid.steps.begin() + geometry->flat_axis;
   std::rotate(grid.steps.begin(), flat, flat + 1);
   return grid;
+}
+
+void enlarge(Image& image, const std::array<int64_t, 3>& factors) {
+  const int rank = image.size.size();
+  const int64_t rows = image.size[rank - 2], columns = image.size.back();
+  for (int axis = 0; axis < rank; ++axis) image.size[axis] *= factors[3 - rank + axis];
+  std::vector<float> values(image.pixels() * image.channels);
+  for (int64_t i = 0; i < image.pixels(); ++i) {
+    const int64_t line = i / image.size.back(), page = line / image.size[rank - 2] / factors[0];
+    const int64_t old = (page * rows + line % image.size[rank - 2] / factors[1]) * columns + i % image.size.back() / factors[2];
+    std::copy_n(&image.values[old * image.channels], image.channels, &values[i * image.channels]);
+  }
+  image.values = std::move(values);
+  if (!image.source.geometry) return;
+
+  ImageGeometry geometry = *image.source.geometry;
+  std::array upright = factors;
+  std::rotate(upright.begin(), upright.begin() + 1, upright.begin() + 1 + geometry.flat_axis);
+  Grid::Vector stored{};
+  for (int i = 0; i < 3; ++i) {
+    geometry.stored[i] *= upright[geometry.orientation.axis[i]];
+    stored[i] = static_cast<double>(upright[geometry.orientation.axis[i]]);
+    if (!geometry.grid.has_spacing()) continue;
+    vector(geometry.grid.steps[i]) /= stored[i];
+    vector(geometry.grid.origin) -= vector(geometry.grid.steps[i]) * (stored[i] - 1) / 2;
+  }
+  // A header is then made from the grid.
+  geometry.nifti.reset();
+  geometry.second_grid.reset();
+  if (geometry.tiff) geometry.tiff = std::make_shared<images::TiffTags>(refined(*geometry.tiff, stored));
+  image.source.geometry = std::make_shared<ImageGeometry>(std::move(geometry));
 }
 
 std::string grid_mismatch(const Image& first, const Image& second) {
@@ -183,10 +247,16 @@ std::string grid_mismatch(const Image& first, const Image& second) {
 
 void uncrop_segmentation(Image& mask, const Image& image) {
   const Grid grid = grid_of(image);
-  if (!mask.source.geometry || !mask.source.geometry->segmentation || mask.size == image.size ||
-      mask.size.size() != image.size.size() || grid.space != Grid::Space::Patient) {
+  if (!mask.source.geometry || grid.space != Grid::Space::Patient) return;
+  const ImageGeometry described = *mask.source.geometry;
+  ImageGeometry geometry = *image.source.geometry;
+  geometry.label_names = described.label_names;
+  if (mask.pixels() == image.pixels() && !is_time_series(mask) && share_second_grid(described, geometry)) {
+    relocate(mask, described.orientation, std::move(geometry));
+    mask.size = image.size;
     return;
   }
+  if (!described.segmentation || mask.size == image.size || mask.size.size() != image.size.size()) return;
   // Slicer saves a segmentation without segments as one voxel, which lies nowhere.
   const bool empty = mask.pixels() == 1 && mask.values[0] == 0;
   const Grid own = grid_of(mask);
@@ -206,8 +276,6 @@ void uncrop_segmentation(Image& mask, const Image& image) {
     if (at.minCoeff() >= 0 && (to - at).minCoeff() > 0)
       values[(at[0] * to[1] + at[1]) * to[2] + at[2]] = mask.values[i];
   }
-  ImageGeometry geometry = *image.source.geometry;
-  geometry.label_names = mask.source.geometry->label_names;
   mask.size = image.size;
   mask.values = std::move(values);
   mask.source.geometry = std::make_shared<ImageGeometry>(std::move(geometry));

@@ -1,9 +1,11 @@
+// Reading and writing an image in any registered format, and what all formats' values go through.
 #include <tapeline/check.h>
 #include <tapeline/files.h>
 #include <tapeline/text.h>
 
 #include <cmath>
 #include <fstream>
+#include <utility>
 
 #include "train/imaging/images/formats.h"
 
@@ -12,44 +14,64 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// In lower case; empty if it is not an image's.
-std::string image_extension(const fs::path& file) {
+using NamedFormat = Registry<FileFormat>::Entries::value_type;
+
+/// The format with the longest extension that the name ends in, and that extension; or null.
+std::pair<const NamedFormat*, std::string> format_by_name(const fs::path& file) {
   const std::string name = lower_case(file.filename().string());
-  for (const char* extension : {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".nii", ".nii.gz", ".nrrd",
-                                ".nhdr", ".mha", ".mhd"}) {
-    if (name.ends_with(extension)) return extension;
+  std::pair<const NamedFormat*, std::string> found;
+  for (const NamedFormat& format : file_formats().entries()) {
+    for (const std::string& extension : format.second.extensions) {
+      if (name.ends_with(extension) && extension.size() > found.second.size()) found = {&format, extension};
+    }
   }
-  return "";
+  return found;
 }
 
-/// By content, since files often have the wrong extension.
-Image decode(const fs::path& file, const Reading& reading) {
+const NamedFormat& format_of(const fs::path& file) {
+  const NamedFormat* named = format_by_name(file).first;
+  std::error_code error;
+  if (named != nullptr && named->second.starts.empty() && fs::exists(file, error)) return *named;
+  if (!fs::is_regular_file(file, error))
+    fail<InputError>("cannot be read: {}", error ? error.message() : "it is not a file");
   std::string start(8, '\0');
   if (std::ifstream(file, std::ios::binary).read(start.data(), 8).gcount() == 0)
     fail<InputError>("is empty, or may not be read");
-  if (start == "\x89PNG\r\n\x1a\n") return images::decode_png(read_file(file), reading.keep_alpha && !reading.format_1);
-  if (start.starts_with("\xff\xd8")) return images::decode_jpeg_or_bmp(read_file(file), ImageFormat::Jpeg);
-  if (start.starts_with("BM")) return images::decode_jpeg_or_bmp(read_file(file), ImageFormat::Bmp);
-  if (start.starts_with("GIF8")) return images::decode_gif(read_file(file));
-  if (start.starts_with("II") || start.starts_with("MM")) return images::read_tiff(file, reading);
-  if (start.starts_with("NRRD")) return images::read_nrrd(file, reading);
   if (start == "version ") fail<InputError>("is a Git LFS pointer, not the image; run `git lfs pull`");
-  // MetaImage has no fixed start.
-  if (start == "ObjectTy" || image_extension(file).starts_with(".mh")) return images::read_metaimage(file, reading);
-  return images::read_nifti(file, reading);
+  const auto fits = [&](const NamedFormat& format) {
+    return std::ranges::any_of(format.second.starts, [&](const std::string& own) { return start.starts_with(own); });
+  };
+  if (named != nullptr && fits(*named)) return *named;
+  const auto found = std::ranges::find_if(file_formats().entries(), fits);
+  if (found != file_formats().entries().end()) return *found;
+  if (named != nullptr && named->first == "metaimage") return *named;  // Its lines may come in any order.
+  std::vector<std::string> names;
+  for (const NamedFormat& format : file_formats().entries()) names.push_back(format.first);
+  fail<InputError>("is not a file of any format that tapeline reads ({})", join(names, ", "));
+}
+
+Image decode(const fs::path& file, const Reading& reading) {
+  const auto& [name, format] = format_of(file);
+  Image image = format.read(file, reading);
+  // A plugin's reader may give just a size and values.
+  TAPELINE_CHECK((image.size.size() == 2 || image.size.size() == 3) && !image.values.empty() &&
+                     std::ssize(image.values) == image.pixels() * image.channels,
+                 "the reader of {} gave {} values for the size {}", name, image.values.size(), to_string(image.size));
+  if (!image.source.geometry) set_grid(image, {});
+  if (image.size.size() == 2) image.size.insert(0, 1);
+  image.source.format = name;
+  return image;
 }
 
 void fit_dimensions(Image& image, ImageGeometry& geometry, const Reading& reading) {
-  const bool volume_format = images::is_volume_format(image.source.format);
   if (reading.dims == 3) {
-    if (!volume_format && image.source.format != ImageFormat::Tiff)
-      fail<InputError>("is a 2-D picture, but model.dims is 3");
+    if (geometry.kind == ImageGeometry::Picture) fail<InputError>("is a 2-D picture, but model.dims is 3");
     return;
   }
   // A single slice of a scan may lie across any axis.
   Shape size = images::Placement(geometry.orientation, geometry.stored, 1).upright;
   const int flat = std::ranges::find(size, 1) - size.begin();
-  if (flat == 0 || (flat < 3 && volume_format)) {
+  if (flat == 0 || (flat < 3 && geometry.kind == ImageGeometry::Voxels)) {
     geometry.flat_axis = flat;
     size.erase(flat);
     if (geometry.time_points > 1) size.insert(0, geometry.time_points);
@@ -85,32 +107,36 @@ void drop_alpha(Image& image, ImageGeometry& geometry, const Reading& reading, s
   geometry.alpha.reset();
 }
 
-void resolve_palette(Image& image, bool keep) {
-  if (image.palette.empty()) return;
-  // Indices past the palette's end are common in masks, and black in viewers.
-  image.palette.resize(std::max<size_t>(image.palette.size(), 1 + std::ranges::max(image.values)));
-  image.type = SampleType::UInt8;
-  bool grey = true, plain = true;
-  for (size_t i = 0; i < image.palette.size(); ++i) {
-    const auto& color = image.palette[i];
-    grey = grey && color[0] == color[1] && color[1] == color[2];
-    plain = plain && grey && color[0] == i;
+/// A value such as -9999 that stands for no data, although nothing declares it. No measurement lies so far from all
+/// others.
+std::optional<float> find_fill(const Image& image) {
+  if (image.type != SampleType::Int16 && image.type < SampleType::Int32) return std::nullopt;
+  float lowest = INFINITY, next = INFINITY, highest = -INFINITY;
+  for (const float value : image.values) {
+    if (value < next && value != lowest) next = std::max(value, std::exchange(lowest, std::min(value, lowest)));
+    highest = std::max(highest, value);
   }
-  if (keep && !plain) return;
-  if (!plain) image.nodata.reset();  // It is an index.
-  const int64_t pixels = image.pixels();
-  image.channels = grey ? 1 : 3;
-  image.values.resize(pixels * image.channels);
-  for (int64_t i = pixels; i-- > 0;) {
-    const auto color = image.palette[static_cast<size_t>(image.values[i])];
-    std::copy_n(color.begin(), image.channels, &image.values[i * image.channels]);
-  }
-  image.palette.clear();
+  if (highest > 9.9e36F && std::isfinite(highest)) return highest;  // netCDF's, or the end of the range.
+  if (lowest > -999 || !std::isfinite(lowest)) return std::nullopt;
+  const bool is_customary =
+      lowest == -9999 || lowest == -99999 || lowest == -32767 || lowest == -32768 || lowest < -1e30F;
+  const double gap = double{next} - lowest, span = double{highest} - next;
+  // The padding of CT scans, at -2048 or -3024, is a value that models know.
+  const bool is_apart = is_customary ? gap > span / 4 : span > 0 && gap > 4 * span;
+  return is_apart ? std::optional(lowest) : std::nullopt;
 }
 
 void choose_nodata(Image& image, const Reading& reading) {
-  if (!reading.file_nodata || reading.format_1) image.nodata.reset();
+  if (!reading.file_nodata) image.nodata.reset();
   if (reading.nodata) image.nodata = static_cast<float>(*reading.nodata);
+  if (!image.nodata && reading.finds_fill) {
+    image.nodata = find_fill(image);
+    if (image.nodata && reading.warnings != nullptr) {
+      reading.warnings->push_back(fmt::format(
+          "{:g} is taken to mean no data, since it lies far from all other values; data.nodata: null keeps it",
+          *image.nodata));
+    }
+  }
   // The end of float32's range is a usual choice, and is often declared with too few digits.
   constexpr float kNearlyLargest = 3.4e38F;
   if (!image.nodata || !(std::abs(*image.nodata) >= kNearlyLargest)) return;
@@ -133,9 +159,44 @@ void check_finite(const Image& image) {
 
 }  // namespace
 
+Registry<FileFormat>& file_formats() {
+  using namespace images;
+  static auto* registry = new Registry<FileFormat>("file format", {{"png", png_format()},
+                                                                   {"jpeg", jpeg_format()},
+                                                                   {"bmp", bmp_format()},
+                                                                   {"gif", gif_format()},
+                                                                   {"tiff", tiff_format()},
+                                                                   {"nifti", nifti_format()},
+                                                                   {"nrrd", nrrd_format()},
+                                                                   {"metaimage", metaimage_format()}});
+  return *registry;
+}
+
+void images::resolve_palette(Image& image, bool keep) {
+  if (image.palette.empty()) return;
+  // Indices past the palette's end are common in masks, and black in viewers.
+  image.palette.resize(std::max<size_t>(image.palette.size(), 1 + std::ranges::max(image.values)));
+  image.type = SampleType::UInt8;
+  bool grey = true, plain = true;
+  for (size_t i = 0; i < image.palette.size(); ++i) {
+    const auto& color = image.palette[i];
+    grey = grey && color[0] == color[1] && color[1] == color[2];
+    plain = plain && grey && color[0] == i;
+  }
+  if (keep && !plain) return;
+  if (!plain) image.nodata.reset();  // It is an index.
+  const int64_t pixels = image.pixels();
+  image.channels = grey ? 1 : 3;
+  image.values.resize(pixels * image.channels);
+  for (int64_t i = pixels; i-- > 0;) {
+    const auto color = image.palette[static_cast<size_t>(image.values[i])];
+    std::copy_n(color.begin(), image.channels, &image.values[i * image.channels]);
+  }
+  image.palette.clear();
+}
+
 void interpret_values(Image& image, const Reading& reading) {
-  // GIF encoders number the colours as they like, so its indices mean nothing.
-  resolve_palette(image, reading.keep_palette && image.source.format != ImageFormat::Gif);
+  images::resolve_palette(image, reading.keep_palette);
   choose_nodata(image, reading);
   check_finite(image);
 }
@@ -150,7 +211,7 @@ void set_spacing(Image& image, const std::vector<double>& spacing, const std::st
   Grid::Vector lengths{1, 1, 1};
   std::ranges::copy_backward(spacing, lengths.end());
   geometry.grid = Grid::scaled(lengths, unit);
-  image.source = {.format = ImageFormat::Tiff, .geometry = std::make_shared<ImageGeometry>(std::move(geometry))};
+  image.source = {.format = "tiff", .geometry = std::make_shared<ImageGeometry>(std::move(geometry))};
 }
 
 Image read_image(const fs::path& file, const ReadOptions& options) { return read_image_as(file, {options}); }
@@ -158,9 +219,6 @@ Image read_image(const fs::path& file, const ReadOptions& options) { return read
 Image read_image_as(const fs::path& file, const Reading& reading) {
   TAPELINE_CHECK(reading.dims == 2 || reading.dims == 3, "read_image: dims must be 2 or 3, not {}", reading.dims);
   try {
-    std::error_code error;
-    if (!fs::is_regular_file(file, error))
-      fail<InputError>("cannot be read: {}", error ? error.message() : "it is not a file");
     std::vector<std::string> warnings;
     Reading own = reading;
     own.warnings = &warnings;
@@ -168,7 +226,7 @@ Image read_image_as(const fs::path& file, const Reading& reading) {
     ImageGeometry geometry = *image.source.geometry;
     fit_dimensions(image, geometry, reading);
     drop_alpha(image, geometry, reading, warnings);
-    interpret_values(image, reading);
+    interpret_values(image, own);
     if (geometry.turned)
       warnings.emplace_back("turned upright by its EXIF orientation; masks and results are as viewers show it");
     for (const std::string& warning : warnings) {
@@ -181,44 +239,48 @@ Image read_image_as(const fs::path& file, const Reading& reading) {
   }
 }
 
-void write_image(const fs::path& file, const Image& image) { write_signed_image(file, image, ""); }
+void write_image(const fs::path& file, const Image& image) {
+  replace_file_with(file, [&](const fs::path& draft) { write_draft(draft, image); });
+}
 
-void write_signed_image(const fs::path& file, const Image& image, const std::string& signature) {
+void write_draft(const fs::path& file, const Image& image) {
   TAPELINE_CHECK((image.size.size() == 2 || image.size.size() == 3) && !image.values.empty() &&
                      std::ssize(image.values) == image.pixels() * image.channels,
                  "write_image: {} values do not make an image of size {} with {} channels", image.values.size(),
                  to_string(image.size), image.channels);
-  const std::string extension = image_extension(file);
-  if (extension == ".png") return replace_file(file, images::encode_signed_png(image, signature));
-  if (extension.starts_with(".mh")) return images::write_metaimage({file, {}, extension, signature}, image);
-  const auto write = extension.starts_with(".tif")   ? images::write_tiff
-                     : extension.starts_with(".nii") ? images::write_nifti
-                     : extension == ".nrrd"          ? images::write_nrrd
-                                                     : nullptr;
-  TAPELINE_CHECK(write != nullptr, "write_image: {} is not a PNG, TIFF, NIfTI, NRRD or MetaImage name", file.string());
-  replace_file_with(file, [&](const fs::path& temporary) { write({file, temporary, extension, signature}, image); });
+  const NamedFormat* format = format_by_name(file).first;
+  TAPELINE_CHECK(format != nullptr && format->second.write,
+                 "write_image: {} is not the name of a format that is written", file.filename().string());
+  format->second.write(file, image);
 }
-
-std::string signature_of(const Image& image) { return image.source.geometry ? image.source.geometry->signature : ""; }
 
 bool is_time_series(const Image& image) { return image.source.geometry && image.source.geometry->time_points > 1; }
 
-bool is_image_name(const fs::path& file) { return !image_extension(file).empty(); }
-
-bool images::is_volume_format(ImageFormat format) {
-  return format == ImageFormat::Nifti || format == ImageFormat::Nrrd || format == ImageFormat::MetaImage;
+int64_t volume_count(const Image& image) {
+  const bool has_volumes = is_time_series(image) && image.size[0] > image.source.geometry->time_points;
+  return has_volumes ? image.source.geometry->time_points : 1;
 }
 
+Image time_point(const Image& series, int64_t index) {
+  ImageGeometry geometry = *series.source.geometry;
+  const int64_t points = std::exchange(geometry.time_points, 1), count = std::ssize(series.values) / points;
+  const auto first = series.values.begin() + index * count;
+  Image image{series.size,    series.channels, {first, first + count}, series.type,
+              series.palette, series.source,   series.nodata};
+  image.size[0] /= points;
+  image.source.geometry = std::make_shared<ImageGeometry>(std::move(geometry));
+  return image;
+}
+
+bool is_image_name(const fs::path& file) { return format_by_name(file).first != nullptr; }
+
 std::string result_extension(const Image& result) {
-  const ImageSource& source = result.source;
-  if (source.format == ImageFormat::Nifti) return source.gzipped ? ".nii.gz" : ".nii";
-  if (source.format == ImageFormat::Nrrd) return ".nrrd";
-  if (source.format == ImageFormat::MetaImage) return source.geometry && source.geometry->detached ? ".mhd" : ".mha";
-  return source.format != ImageFormat::Tiff && images::fits_png(result) ? ".png" : ".tif";
+  const FileFormat& format = file_formats().at(result.source.format);
+  return format.result_extension ? format.result_extension(result) : format.write ? format.extensions.at(0) : ".tif";
 }
 
 std::string image_stem(const fs::path& file) {
-  const std::string name = file.filename().string(), extension = image_extension(file);
+  const std::string name = file.filename().string(), extension = format_by_name(file).second;
   return extension.empty() ? file.stem().string() : name.substr(0, name.size() - extension.size());
 }
 

@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 #include <tapeline/check.h>
 #include <tapeline/files.h>
+#include <tapeline/text.h>
 #include <zlib.h>
 
 #include <bit>
@@ -136,8 +137,6 @@ std::string compressed_voxels(const Image& image, const ImageGeometry& layout) {
   return packed.substr(0, size);
 }
 
-}  // namespace
-
 Image read_metaimage(const std::filesystem::path& file, const Reading& reading) {
   const std::string text = read_text_header(file);
   const Header header(text);
@@ -149,10 +148,9 @@ Image read_metaimage(const std::filesystem::path& file, const Reading& reading) 
   const bool local = name == "LOCAL" || name == "Local" || name == "local";
   const Voxels voxels{.geometry = {.stored = {size[2], size[1], size[0]},
                                    .grid = find_grid(header, dims),
-                                   .signature = std::string(header.text({"Comment"})),
                                    .two_axes = dims == 2,
                                    .detached = !local},
-                      .source = {ImageFormat::MetaImage, header.flag({"CompressedData"})},
+                      .source = {.gzipped = header.flag({"CompressedData"})},
                       .encoding = find_encoding(header),
                       .swapped = header.flag({"BinaryDataByteOrderMSB", "ElementByteOrderMSB"}) != kBigEndian,
                       .samples = header.whole("ElementNumberOfChannels", 1),
@@ -162,30 +160,38 @@ Image read_metaimage(const std::filesystem::path& file, const Reading& reading) 
                      local && skipped == 0 ? static_cast<int64_t>(header.bytes) : skipped);
 }
 
-void write_metaimage(const Destination& to, const Image& image) {
+void write_metaimage(const std::filesystem::path& file, const Image& image) {
   const ImageGeometry layout = layout_of_volume(image);
   const Encoding encoding = stored_encoding(image);
   // Measured floats hardly shrink.
-  const bool compressed = encoding.kind != Encoding::Real, detached = to.extension == ".mhd";
+  const bool compressed = encoding.kind != Encoding::Real, detached = lower_case(file.extension().string()) == ".mhd";
   const std::string packed = compressed ? compressed_voxels(image, layout) : "";
-  const std::filesystem::path data = std::filesystem::path(to.file).replace_extension(compressed ? ".zraw" : ".raw");
+  const std::filesystem::path data = std::filesystem::path(file).replace_extension(compressed ? ".zraw" : ".raw");
   const auto* type = std::ranges::find_if(
       kElementTypes, [&](const ElementType& each) { return each.kind == encoding.kind && each.bits == encoding.bits; });
   const std::string header = fmt::format(
-      "ObjectType = Image\n{}{}BinaryData = True\nBinaryDataByteOrderMSB = {}\nCompressedData = {}\n"
+      "ObjectType = Image\n{}BinaryData = True\nBinaryDataByteOrderMSB = {}\nCompressedData = {}\n"
       "ElementNumberOfChannels = {}\nElementType = {}\nElementDataFile = {}\n",
-      to.signature.empty() ? "" : "Comment = " + to.signature + "\n", describe_grid(layout),
-      kBigEndian ? "True" : "False", compressed ? fmt::format("True\nCompressedDataSize = {}", packed.size()) : "False",
-      image.channels, type->name, detached ? data.filename().string() : "LOCAL");
+      describe_grid(layout), kBigEndian ? "True" : "False",
+      compressed ? fmt::format("True\nCompressedDataSize = {}", packed.size()) : "False", image.channels, type->name,
+      detached ? data.filename().string() : "LOCAL");
   const auto write_data = [&](std::ostream& stream) {
     stream << packed;
     if (!compressed) write_voxels(image, layout, image.channels, [&](std::string_view slice) { stream << slice; });
   };
-  if (detached) replace_file_by_stream(data, write_data);
-  replace_file_by_stream(to.file, [&](std::ostream& stream) {
+  if (detached) write_stream(data, write_data);
+  write_stream(file, [&](std::ostream& stream) {
     stream << header;
     if (!detached) write_data(stream);
   });
+}
+
+}  // namespace
+
+FileFormat metaimage_format() {
+  return {{".mha", ".mhd"}, read_metaimage, write_metaimage, {"ObjectTy"}, [](const Image& result) {
+            return result.source.geometry && result.source.geometry->detached ? ".mhd" : ".mha";
+          }};
 }
 
 }  // namespace tapeline::images

@@ -1,8 +1,9 @@
-// nifti_clib interprets and makes the headers. The voxels stream through zlib, because its own loader would hold a
-// second copy of them, and turns values that are not finite into 0.
+// NIfTI. nifti_clib interprets and makes the headers. The voxels stream through zlib, because its own loader would hold
+// a second copy of them, and turns values that are not finite into 0.
 #include <nifti2_io.h>
 #include <tapeline/check.h>
 #include <tapeline/files.h>
+#include <tapeline/text.h>
 #include <zlib.h>
 
 #include <cerrno>
@@ -86,22 +87,31 @@ NiftiHeader read_header(gzFile file, bool& swapped) {
   if (swapped) nifti_swap_4bytes(1, &size);
   if (size == sizeof(nifti_1_header)) return {read_fields(file, swapped, 1, nifti_convert_n1hdr2nim), 1};
   if (size == sizeof(nifti_2_header)) return {read_fields(file, swapped, 2, nifti_convert_n2hdr2nim), 2};
-  fail<InputError>("is not a PNG, JPEG, BMP, GIF, TIFF, NIfTI, NRRD or MetaImage file");
+  fail<InputError>("is damaged, or not a NIfTI file");
 }
 
 constexpr std::array<std::string_view, 4> kUnits = {"", "m", "mm", "um"};  // By NIfTI's code.
 
-Grid find_grid(const nifti_image& fields) {
+Grid find_grid(const nifti_image& fields, bool from_sform) {
   const std::string_view unit = fields.xyz_units < std::ssize(kUnits) ? kUnits[fields.xyz_units] : "";
   if (fields.sform_code <= 0 && fields.qform_code <= 0)
     return Grid::scaled({std::abs(fields.dz), std::abs(fields.dy), std::abs(fields.dx)}, unit);
-  const nifti_dmat44& affine = fields.sform_code > 0 ? fields.sto_xyz : fields.qto_xyz;
+  const nifti_dmat44& affine = from_sform ? fields.sto_xyz : fields.qto_xyz;
   Grid grid{.space = Grid::Space::Patient, .unit = std::string(unit)};
   for (int x = 0; x < 3; ++x) {
     grid.origin[x] = affine.m[x][3];
     for (int i = 0; i < 3; ++i) grid.steps[i][x] = affine.m[x][2 - i];
   }
   return grid;
+}
+
+/// ITK prefers the qform to an sform that is not the scanner's, or that shears.
+std::optional<Grid> second_grid(const nifti_image& fields) {
+  bool differs = false;
+  for (int i = 0; i < 12; ++i)
+    differs = differs || std::abs(fields.sto_xyz.m[i / 4][i % 4] - fields.qto_xyz.m[i / 4][i % 4]) > 1e-3;
+  return differs && fields.sform_code > 0 && fields.qform_code > 0 ? std::optional(find_grid(fields, false))
+                                                                   : std::nullopt;
 }
 
 /// The fields for an image that did not come from a NIfTI file.
@@ -129,8 +139,7 @@ std::string header_bytes(nifti_image fields, int (*convert)(const nifti_image*, 
   return std::string(reinterpret_cast<const char*>(&header), sizeof header) + std::string(4, '\0');
 }
 
-std::string result_header(const ImageGeometry& layout, int64_t channels, const Encoding& encoding,
-                          const std::string& signature) {
+std::string result_header(const ImageGeometry& layout, int64_t channels, const Encoding& encoding) {
   const NiftiHeader* source = layout.nifti.get();
   nifti_image f = source != nullptr ? *source->fields : fields_of(layout.grid);
   const bool series = layout.time_points > 1;
@@ -149,15 +158,12 @@ std::string result_header(const ImageGeometry& layout, int64_t channels, const E
   f.scl_slope = 1;
   f.scl_inter = f.cal_min = f.cal_max = 0;
   f.intent_code = NIFTI_INTENT_NONE;
-  f.intent_name[0] = f.aux_file[0] = '\0';
-  f.descrip[signature.copy(f.descrip, sizeof f.descrip - 1)] = '\0';
+  f.intent_name[0] = f.aux_file[0] = f.descrip[0] = '\0';
   const bool second = (source != nullptr && source->version == 2) || std::max({f.nx, f.ny, f.nz, f.nt}) > INT16_MAX;
   f.nifti_type = second ? NIFTI_FTYPE_NIFTI2_1 : NIFTI_FTYPE_NIFTI1_1;
   return second ? header_bytes(f, nifti_convert_nim2n2hdr, {"n+2\0\r\n\032\n", 8})
                 : header_bytes(f, nifti_convert_nim2n1hdr, {"n+1\0", 4});
 }
-
-}  // namespace
 
 Image read_nifti(const std::filesystem::path& file, const Reading& reading) {
   const GzFile stream(gzopen(file.c_str(), "rb"), gzclose);
@@ -182,10 +188,10 @@ Image read_nifti(const std::filesystem::path& file, const Reading& reading) {
   }
 
   const Voxels voxels{.geometry = {.stored = {fields.nz, fields.ny, fields.nx},
-                                   .grid = find_grid(fields),
-                                   .signature = fields.descrip,
+                                   .grid = find_grid(fields, fields.sform_code > 0),
+                                   .second_grid = second_grid(fields),
                                    .nifti = std::make_shared<NiftiHeader>(header)},
-                      .source = {ImageFormat::Nifti, gzipped},
+                      .source = {.gzipped = gzipped},
                       .encoding = encoding,
                       .swapped = swapped,
                       .samples = type.samples,
@@ -199,16 +205,29 @@ Image read_nifti(const std::filesystem::path& file, const Reading& reading) {
   return image;
 }
 
-void write_nifti(const Destination& to, const Image& image) {
+void write_nifti(const std::filesystem::path& file, const Image& image) {
   const ImageGeometry layout = layout_of_volume(image);
   errno = 0;
-  GzFile stream(gzopen(to.temporary.c_str(), ("wb" + gzip_mode(image, to.extension == ".nii.gz")).c_str()), gzclose);
+  GzFile stream(gzopen(file.c_str(), ("wb" + gzip_mode(image, lower_case(file.extension().string()) == ".gz")).c_str()),
+                gzclose);
   const auto write = [&](std::string_view bytes) {
-    if (!stream || gzfwrite(bytes.data(), bytes.size(), 1, stream.get()) != 1) fail_to_write(to.file, errno);
+    if (!stream || gzfwrite(bytes.data(), bytes.size(), 1, stream.get()) != 1) fail_to_write(file, errno);
   };
-  write(result_header(layout, image.channels, stored_encoding(image), to.signature));
+  write(result_header(layout, image.channels, stored_encoding(image)));
   write_voxels(image, layout, 1, write);
-  if (gzclose(stream.release()) != Z_OK) fail_to_write(to.file, errno);
+  if (gzclose(stream.release()) != Z_OK) fail_to_write(file, errno);
+}
+
+}  // namespace
+
+FileFormat nifti_format() {
+  using namespace std::string_literals;
+  // gzip, or the size of either header in either byte order.
+  return {{".nii", ".nii.gz"},
+          read_nifti,
+          write_nifti,
+          {"\x1f\x8b", "\x5c\x01\0\0"s, "\0\0\x01\x5c"s, "\x1c\x02\0\0"s, "\0\0\x02\x1c"s},
+          [](const Image& result) { return result.source.gzipped ? ".nii.gz" : ".nii"; }};
 }
 
 }  // namespace tapeline::images

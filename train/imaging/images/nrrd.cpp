@@ -1,5 +1,5 @@
-// teem interprets the header. Raw and gzip voxels stream past it, because it serves one thread at a time, and would
-// hold a second copy of them.
+// NRRD. teem interprets the header. Raw and gzip voxels stream past it, because it serves one thread at a time, and
+// would hold a second copy of them.
 #include <fmt/ranges.h>
 #include <tapeline/check.h>
 #include <tapeline/files.h>
@@ -50,7 +50,9 @@ struct NrrdHeader {
         data = data_file(file, trimmed(line.substr(std::min(colon + 1, line.size()))));
       } else if (!line.empty() && line[0] != '#' && key != "content" && key != "labels") {
         if (line.size() > kMaxFieldBytes) fail<InputError>("is damaged: its field '{:.40}' is too long", key);
-        fields += std::string(line) + '\n';
+        std::string field(line);
+        if (key == "spacings") std::ranges::replace(field, ',', '.');  // teem would stop at a decimal comma.
+        fields += field + '\n';
       }
     }
     if (data != file) offset = 0;
@@ -111,8 +113,8 @@ Grid find_grid(const Nrrd& nrrd, std::span<const NrrdAxisInfo> axes) {
 
 Voxels find_voxels(const NrrdHeader& header) {
   const Nrrd& nrrd = *header.nrrd;
-  Voxels voxels{.geometry = {.stored = {1, 1, 1}, .signature = header.pair("software")},
-                .source = {ImageFormat::Nrrd, header.io->encoding == nrrdEncodingGzip},
+  Voxels voxels{.geometry = {.stored = {1, 1, 1}},
+                .source = {.gzipped = header.io->encoding == nrrdEncodingGzip},
                 .encoding = find_encoding(nrrd),
                 .swapped = header.io->encoding->endianMatters != 0 && header.io->endian != airMyEndian()};
   std::vector<NrrdAxisInfo> axes;
@@ -234,8 +236,6 @@ std::string result_header(const Image& image, const ImageGeometry& layout, bool 
   return text;
 }
 
-}  // namespace
-
 Image read_nrrd(const fs::path& file, const Reading& reading) {
   const NrrdHeader header(file);
   Image image = read_voxels(header, find_voxels(header), reading);
@@ -243,22 +243,25 @@ Image read_nrrd(const fs::path& file, const Reading& reading) {
   return image;
 }
 
-void write_nrrd(const Destination& to, const Image& image) {
+void write_nrrd(const fs::path& file, const Image& image) {
   const ImageGeometry layout = layout_of_volume(image);
   // Measured floats hardly shrink.
   const bool compressed = stored_encoding(image).kind != Encoding::Real;
   errno = 0;
-  std::ofstream header(to.temporary, std::ios::binary);
-  header << result_header(image, layout, compressed) << (to.signature.empty() ? "" : "software:=" + to.signature + "\n")
-         << '\n';
+  std::ofstream header(file, std::ios::binary);
+  header << result_header(image, layout, compressed) << '\n';
   header.close();
-  std::unique_ptr<gzFile_s, int (*)(gzFile)> stream(
-      gzopen(to.temporary.c_str(), ("ab" + gzip_mode(image, compressed)).c_str()), gzclose);
-  if (!header || !stream) fail_to_write(to.file, errno);
+  std::unique_ptr<gzFile_s, int (*)(gzFile)> stream(gzopen(file.c_str(), ("ab" + gzip_mode(image, compressed)).c_str()),
+                                                    gzclose);
+  if (!header || !stream) fail_to_write(file, errno);
   write_voxels(image, layout, image.channels, [&](std::string_view slice) {
-    if (gzfwrite(slice.data(), slice.size(), 1, stream.get()) != 1) fail_to_write(to.file, errno);
+    if (gzfwrite(slice.data(), slice.size(), 1, stream.get()) != 1) fail_to_write(file, errno);
   });
-  if (gzclose(stream.release()) != Z_OK) fail_to_write(to.file, errno);
+  if (gzclose(stream.release()) != Z_OK) fail_to_write(file, errno);
 }
+
+}  // namespace
+
+FileFormat nrrd_format() { return {{".nrrd", ".nhdr"}, read_nrrd, write_nrrd, {"NRRD"}}; }
 
 }  // namespace tapeline::images

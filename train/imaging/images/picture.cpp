@@ -2,6 +2,7 @@
 // and fills in what a truncated file lacks.
 #include <stb_image.h>
 #include <tapeline/check.h>
+#include <tapeline/files.h>
 
 #include <climits>
 
@@ -63,6 +64,21 @@ Picture prepare_bmp(std::string& bytes) {
   return header;
 }
 
+/// Frees the bytes as soon as it can.
+Image decode_with_stb(std::string& bytes, Picture picture) {
+  if (bytes.size() > INT_MAX) fail<InputError>("is larger than 2 GiB; save it as TIFF");
+  int width = 0, height = 0, stored_channels = 0;
+  const std::unique_ptr<void, void (*)(void*)> pixels(
+      stbi_load_from_memory(reinterpret_cast<const stbi_uc*>(bytes.data()), static_cast<int>(bytes.size()), &width,
+                            &height, &stored_channels, picture.channels),
+      stbi_image_free);
+  if (!pixels)
+    fail<InputError>("cannot be decoded: {}", stbi_failure_reason() != nullptr ? stbi_failure_reason() : "damaged");
+  std::string().swap(bytes);
+  std::tie(picture.height, picture.width) = std::pair(height, width);
+  return picture.image(pixels.get());
+}
+
 }  // namespace
 
 int exif_orientation(std::string_view exif) {
@@ -80,15 +96,15 @@ int exif_orientation(std::string_view exif) {
   return 1;
 }
 
-Image Picture::image(ImageFormat format, const void* rows, bool keep_alpha) const {
+Image Picture::image(const void* rows, bool keep_alpha) const {
   ImageGeometry geometry{Orientation::from_exif(orientation), {1, height, width}, orientation != 1};
-  geometry.signature = signature;
+  geometry.kind = ImageGeometry::Picture;
   if (has_alpha && keep_alpha) geometry.alpha = channels - 1;
   const int64_t kept = channels - (has_alpha && !keep_alpha ? 1 : 0), row_bytes = (width * channels * bits + 7) / 8;
   const Placement place(geometry.orientation, geometry.stored, kept);
   const Encoding encoding{.bits = bits};
   Image image{place.upright,   kept,    std::vector<float>(height * width * kept),
-              encoding.type(), palette, {format, false, std::make_shared<ImageGeometry>(geometry)}};
+              encoding.type(), palette, {.geometry = std::make_shared<ImageGeometry>(geometry)}};
   for (int64_t row = 0; row < height; ++row) {
     for (int64_t c = 0; c < kept; ++c) {
       load_samples(encoding, static_cast<const char*>(rows) + row * row_bytes, c, channels,
@@ -98,19 +114,19 @@ Image Picture::image(ImageFormat format, const void* rows, bool keep_alpha) cons
   return image;
 }
 
-Image decode_jpeg_or_bmp(std::string bytes, ImageFormat format) {
-  if (bytes.size() > INT_MAX) fail<InputError>("is larger than 2 GiB; save it as TIFF");
-  Picture picture = format == ImageFormat::Jpeg ? prepare_jpeg(bytes) : prepare_bmp(bytes);
-  int width = 0, height = 0, stored_channels = 0;
-  const std::unique_ptr<void, void (*)(void*)> pixels(
-      stbi_load_from_memory(reinterpret_cast<const stbi_uc*>(bytes.data()), static_cast<int>(bytes.size()), &width,
-                            &height, &stored_channels, picture.channels),
-      stbi_image_free);
-  if (!pixels)
-    fail<InputError>("cannot be decoded: {}", stbi_failure_reason() != nullptr ? stbi_failure_reason() : "damaged");
-  std::string().swap(bytes);
-  std::tie(picture.height, picture.width) = std::pair(height, width);
-  return picture.image(format, pixels.get());
+Image decode_jpeg(std::string bytes) { return decode_with_stb(bytes, prepare_jpeg(bytes)); }
+
+FileFormat jpeg_format() {
+  const auto read = [](const std::filesystem::path& file, const Reading&) { return decode_jpeg(read_file(file)); };
+  return {{".jpg", ".jpeg"}, read, {}, {"\xff\xd8"}, picture_extension};
+}
+
+FileFormat bmp_format() {
+  const auto read = [](const std::filesystem::path& file, const Reading&) {
+    std::string bytes = read_file(file);
+    return decode_with_stb(bytes, prepare_bmp(bytes));
+  };
+  return {{".bmp"}, read, {}, {"BM"}, picture_extension};
 }
 
 }  // namespace tapeline::images

@@ -1,6 +1,10 @@
+// PNG, through libspng.
 #include <spng.h>
 #include <tapeline/check.h>
+#include <tapeline/files.h>
 #include <zlib.h>
+
+#include <ostream>
 
 #include "train/imaging/images/formats.h"
 
@@ -28,6 +32,12 @@ std::optional<spng_trns> transparency(const Image& image, int bits, uint32_t pal
   return chunk;
 }
 
+bool fits_png(const Image& image) {
+  const bool colour_type = image.type == SampleType::UInt8 || image.type == SampleType::UInt16;
+  return image.size.size() == 2 && (colour_type ? image.channels == 1 || image.channels == 3
+                                                : image.type == SampleType::Bit && image.channels == 1);
+}
+
 }  // namespace
 
 Image images::decode_png(std::string_view bytes, bool keep_alpha) {
@@ -48,32 +58,20 @@ Image images::decode_png(std::string_view bytes, bool keep_alpha) {
   if (bytes.size() - bytes.rfind("IEND") < 8) fail<InputError>("is truncated");  // libspng stops before the checksum.
   if (spng_exif exif{}; spng_get_exif(png.get(), &exif) == SPNG_OK)
     picture.orientation = exif_orientation({exif.data, exif.length});
-  spng_text text{};
-  if (uint32_t count = 1; spng_get_text(png.get(), &text, &count) == SPNG_OK && text.text != nullptr)
-    picture.signature = text.text;
   spng_plte palette{};
   if (indexed && spng_get_plte(png.get(), &palette) != SPNG_OK) fail<InputError>("is damaged: its palette is missing");
   for (const spng_plte_entry& entry : std::span(palette.entries, palette.n_entries))
     picture.palette.push_back({entry.red, entry.green, entry.blue});
-  Image image = picture.image(ImageFormat::Png, rows.get(), keep_alpha);
+  Image image = picture.image(rows.get(), keep_alpha);
   if (!indexed && (picture.bits == 2 || picture.bits == 4)) {
     for (float& value : image.values) value *= picture.bits == 2 ? 85 : 17;
   }
   return image;
 }
 
-bool images::fits_png(const Image& image) {
-  const bool colour_type = image.type == SampleType::UInt8 || image.type == SampleType::UInt16;
-  return image.size.size() == 2 && (colour_type ? image.channels == 1 || image.channels == 3
-                                                : image.type == SampleType::Bit && image.channels == 1);
-}
-
-std::string encode_png(const Image& image) { return images::encode_signed_png(image, ""); }
-
-std::string images::encode_signed_png(const Image& image, std::string signature) {
-  TAPELINE_CHECK(
-      images::fits_png(image) && image.pixels() > 0 && std::ssize(image.values) == image.pixels() * image.channels,
-      "encode_png: PNG holds 2-D images with 1 or 3 channels of 8 or 16 unsigned bits");
+std::string encode_png(const Image& image) {
+  TAPELINE_CHECK(fits_png(image) && image.pixels() > 0 && std::ssize(image.values) == image.pixels() * image.channels,
+                 "encode_png: PNG holds 2-D images with 1 or 3 channels of 8 or 16 unsigned bits");
   const Context png(spng_ctx_new(SPNG_CTX_ENCODER), spng_ctx_free);
   const bool indexed = !image.palette.empty() && image.type == SampleType::UInt8 && image.channels == 1;
   spng_ihdr header{static_cast<uint32_t>(image.size[1]), static_cast<uint32_t>(image.size[0]),
@@ -86,8 +84,6 @@ std::string images::encode_signed_png(const Image& image, std::string signature)
   if (indexed) check(spng_set_plte(png.get(), &palette));
   if (std::optional<spng_trns> chunk = transparency(image, header.bit_depth, indexed ? palette.n_entries : 0))
     check(spng_set_trns(png.get(), &*chunk));
-  spng_text text{"Software", SPNG_TEXT, signature.size(), signature.data()};
-  if (!signature.empty()) check(spng_set_text(png.get(), &text, 1));
 
   // Rows' differences are runs in a mask and noise in a photo: a search for longer matches would find little.
   check(spng_set_option(png.get(), SPNG_FILTER_CHOICE, SPNG_FILTER_CHOICE_UP));
@@ -107,6 +103,18 @@ std::string images::encode_signed_png(const Image& image, std::string signature)
   const std::unique_ptr<void, void (*)(void*)> bytes(spng_get_png_buffer(png.get(), &size, &error), std::free);
   check(error);
   return {static_cast<const char*>(bytes.get()), size};
+}
+
+std::string images::picture_extension(const Image& result) { return fits_png(result) ? ".png" : ".tif"; }
+
+FileFormat images::png_format() {
+  const auto read = [](const std::filesystem::path& file, const Reading& reading) {
+    return decode_png(read_file(file), reading.keep_alpha && !reading.as_stored);
+  };
+  const auto write = [](const std::filesystem::path& file, const Image& image) {
+    write_stream(file, [&](std::ostream& stream) { stream << encode_png(image); });
+  };
+  return {{".png"}, read, write, {"\x89PNG\r\n\x1a\n"}, picture_extension};
 }
 
 }  // namespace tapeline

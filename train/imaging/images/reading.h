@@ -1,43 +1,38 @@
+// What the data pipeline needs of images beyond the public headers.
 #pragma once
 
-#include <tapeline/image.h>
+#include <tapeline/formats.h>
 
 #include <cmath>
 
 namespace tapeline {
-
-/// What the data pipeline asks of a reader, beyond `read_image`'s options.
-struct Reading : ReadOptions {
-  /// Under `dims` 2, a volume or time series is no error, and has the size [D, H, W].
-  bool stacks = false;
-  /// The channels that the model takes from this file, or 0. It settles what a file leaves open: with `stacks`, an axis
-  /// without a name is channels if it makes up this number, and else frames; and TIFF's alpha stays if it does.
-  int64_t channels = 0;
-  /// Alpha stays as the last channel, since it may hold a mask's labels.
-  bool keep_alpha = false;
-  /// Whether a file's own no-data value counts.
-  bool file_nodata = true;
-  /// Takes the place of the file's own. It may be NaN.
-  std::optional<double> nodata;
-  /// Reads as a model file of format 1 expects: TIFF's alpha stays, white-is-zero is not inverted, ImageJ's display
-  /// table gives colours, tifffile's axes are ignored, and there is no no-data value.
-  bool format_1 = false;
-};
 
 Image read_image_as(const std::filesystem::path& file, const Reading& reading);
 
 /// The end of reading: resolves the palette, settles the no-data value, and refuses other values that are not finite.
 void interpret_values(Image& image, const Reading& reading);
 
-/// `write_image`, with a short line of ASCII in the file's header, which `signature_of` finds in what is read back.
-void write_signed_image(const std::filesystem::path& file, const Image& image, const std::string& signature);
-std::string signature_of(const Image& image);
+/// `write_image` for a FileWriter: in place.
+void write_draft(const std::filesystem::path& file, const Image& image);
 
 /// Whether the name has the extension of a format that is read.
 bool is_image_name(const std::filesystem::path& file);
 
 /// Whether the first axis of a [D, H, W] image counts time points. Then it is no axis of the grid.
 bool is_time_series(const Image& image);
+/// How many whole volumes follow each other along that axis, and one of them.
+int64_t volume_count(const Image& image);
+Image time_point(const Image& series, int64_t index);
+
+/// Repeats each pixel so many times along D, H and W. The image then covers the same box with a finer grid.
+void enlarge(Image& image, const std::array<int64_t, 3>& factors);
+
+/// Empty if two images of one size lie in the same place, as far as their files say; else how they differ.
+std::string grid_mismatch(const Image& first, const Image& second);
+
+/// Brings a mask to its image's grid if a tool that made it for this image has only described it otherwise: 3D Slicer
+/// crops a segmentation to its segments, and ITK may take the other of a NIfTI file's two affines.
+void uncrop_segmentation(Image& mask, const Image& image);
 
 /// Whether a value of the image is its no-data value.
 inline bool is_nodata(const Image& image, float value) {

@@ -1,4 +1,6 @@
+// How samples are stored, where a file's rows go, and the numbers in headers.
 #include <tapeline/check.h>
+#include <tapeline/machine.h>
 #include <tapeline/text.h>
 
 #include <charconv>
@@ -153,6 +155,12 @@ void check_claimed_size(std::initializer_list<int64_t> extents, int bits, double
   if (values * bits > capacity) {
     fail<InputError>("is truncated: it is too short for the {} values that its header claims", join(parts, " x "));
   }
+  // Past a control group's limit the process would be killed, before it could name the file.
+  static const MemoryLimit memory = memory_limit();
+  if (const auto bytes = static_cast<int64_t>(values * sizeof(float)); bits > 0 && bytes > memory.bytes) {
+    fail<InputError>("its {} values take {} of memory, and {} is {}; cut it into parts", join(parts, " x "),
+                     format_bytes(bytes), memory.source, format_bytes(memory.bytes));
+  }
 }
 
 uint32_t read_number(std::string_view bytes, size_t offset, int size, bool big_endian) {
@@ -171,8 +179,10 @@ std::string_view trimmed(std::string_view text) {
 std::optional<double> number_in(std::string_view text) {
   text = trimmed(text);
   if (text.starts_with('+')) text.remove_prefix(1);
+  std::string digits(text.substr(0, text.find_first_of(" \t")));
+  if (digits.find('.') == std::string::npos) std::ranges::replace(digits, ',', '.');
   double value = 0;
-  if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc()) return std::nullopt;
+  if (std::from_chars(digits.data(), digits.data() + digits.size(), value).ec != std::errc()) return std::nullopt;
   return value;
 }
 

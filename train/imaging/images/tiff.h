@@ -12,6 +12,8 @@ using TiffFile = std::unique_ptr<TIFF, void (*)(TIFF*)>;
 TiffFile open_tiff(const std::filesystem::path& file, const char* mode);
 std::string& last_tiff_error();
 
+Image read_tiff(const std::filesystem::path& file, const Reading& reading);
+
 /// The program whose description of the axes a file has.
 enum class Dialect { None, ImageJ, Ome, Tifffile };
 
@@ -33,6 +35,8 @@ struct TiffTags {
 void read_geo_tags(TIFF* tiff, TiffTags& tags);
 void write_geo_tags(TIFF* tiff, const TiffTags& tags);
 std::optional<Grid> map_grid(const TiffTags& tags);
+/// For pixels that are so many times finer along the stored rows and columns.
+void refine_geo_tags(TiffTags& tags, double down, double across);
 /// GDAL's tag.
 std::optional<float> read_nodata(TIFF* tiff);
 void write_nodata(TIFF* tiff, float nodata);
@@ -68,8 +72,10 @@ struct TiffAxes {
 
 /// Interprets the first page's description, and fills in `tags.dialect` and `tags.calibration`. No axis stays Q.
 TiffAxes find_axes(const std::string& description, const TiffPages& pages, const Reading& reading, TiffTags& tags);
-/// A result's description, in its input's dialect. It may be empty.
+/// For an image with so many times more pages, rows and columns in the same box.
+TiffTags refined(TiffTags tags, const Grid::Vector& factors);
+/// Of a result whose pages have `samples` of its `channels` each, in its input's dialect if that can. It may be empty.
 std::string describe_result(const ImageGeometry& layout, const TiffTags& tags, const Encoding& encoding,
-                            int64_t channels);
+                            int64_t channels, int64_t samples);
 
 }  // namespace tapeline::images

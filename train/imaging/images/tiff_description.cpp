@@ -109,7 +109,7 @@ TiffAxes ome_axes(const std::string& description, const TiffPages& pages, const 
     }
   }
   if (scenes.empty()) return {};
-  if (scenes.size() > 1 && pages.count > 1 && !reading.format_1) fail_on_scenes(scenes.size());
+  if (scenes.size() > 1 && pages.count > 1 && !reading.as_stored) fail_on_scenes(scenes.size());
   const auto value = [&](const std::string& name) -> std::string { return scenes[0].attribute(name.c_str()).value(); };
   for (const char* key : {"PhysicalSizeX", "PhysicalSizeY", "PhysicalSizeZ", "TimeIncrement"}) {
     for (const std::string& name : {std::string(key), key + std::string("Unit")}) {
@@ -129,7 +129,7 @@ TiffAxes ome_axes(const std::string& description, const TiffPages& pages, const 
     if (pages.count > 1) fail<InputError>("is one of several files that make up an OME image; save that as one file");
     axes.pages.clear();
   }
-  if (axes.page_count() == pages.count && !reading.format_1)
+  if (axes.page_count() == pages.count && !reading.as_stored)
     axes.page_order = ome_page_order(planes, axes, pages.count);
 
   const auto unit = [&](const std::string& axis) {
@@ -214,7 +214,7 @@ void name_the_rest(TiffAxes& axes, const TiffPages& pages, const Reading& readin
   look_at(axes.sample, pages.samples);
   look_at(axes.row, pages.height);
   look_at(axes.column, pages.width);
-  if (extent['T'] > 1 && extent['Z'] > 1 && !(reading.dims == 2 && reading.stacks))
+  if (extent['T'] > 1 && extent['Z'] > 1 && !(reading.dims == 2 ? reading.stacks : reading.series))
     fail<InputError>("has {} time points of {} slices; save each time point as a file", extent['T'], extent['Z']);
   if (extent['T'] * extent['Z'] > 1 || (reading.dims == 2 && !reading.stacks)) return;
   if (open.empty() && reading.dims == 3 && pages.count > 1)
@@ -235,11 +235,11 @@ void name_the_rest(TiffAxes& axes, const TiffPages& pages, const Reading& readin
 }
 
 std::string ome_description(const ImageGeometry& layout, const TiffTags& tags, const Encoding& encoding,
-                            int64_t channels) {
+                            int64_t channels, int64_t samples) {
   pugi::xml_document document;
   document.load_string(
       R"(<?xml version="1.0" encoding="UTF-8"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06">)"
-      R"(<Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYCZT"><Channel ID="Channel:0:0"/>)"
+      R"(<Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYCZT">)"
       R"(<TiffData IFD="0"/></Pixels></Image></OME>)",
       pugi::parse_full);
   pugi::xml_node pixels = document.first_element_by_path("OME/Image/Pixels");
@@ -250,8 +250,12 @@ std::string ome_description(const ImageGeometry& layout, const TiffTags& tags, c
   pixels.append_attribute("SizeC") = channels;
   pixels.append_attribute("SizeT") = layout.time_points;
   for (const auto& [name, value] : tags.calibration) pixels.append_attribute(name.c_str()) = value.c_str();
-  pixels.child("Channel").append_attribute("SamplesPerPixel") = channels;
-  pixels.child("TiffData").append_attribute("PlaneCount") = layout.time_points * layout.stored[0];
+  for (int64_t c = 0; c < channels / samples; ++c) {
+    pugi::xml_node channel = pixels.insert_child_before("Channel", pixels.child("TiffData"));
+    channel.append_attribute("ID") = fmt::format("Channel:0:{}", c).c_str();
+    channel.append_attribute("SamplesPerPixel") = samples;
+  }
+  pixels.child("TiffData").append_attribute("PlaneCount") = layout.time_points * layout.stored[0] * channels / samples;
   std::ostringstream text;
   document.save(text, "", pugi::format_raw);
   return text.str();
@@ -271,7 +275,7 @@ TiffAxes find_axes(const std::string& description, const TiffPages& pages, const
     axes = imagej_axes(description, pages, tags);
   } else if (description.find("<OME") != std::string::npos || description.find(":OME") != std::string::npos) {
     axes = ome_axes(description, pages, reading, tags);
-  } else if (description.starts_with('{') && !reading.format_1) {
+  } else if (description.starts_with('{') && !reading.as_stored) {
     axes = tifffile_axes(description, pages, reading);
   }
   // Each call of tifffile's writer makes a scene. Single pages can still only be a volume's slices.
@@ -288,14 +292,33 @@ TiffAxes find_axes(const std::string& description, const TiffPages& pages, const
   return axes;
 }
 
+TiffTags refined(TiffTags tags, const Grid::Vector& factors) {
+  tags.y_resolution *= static_cast<float>(factors[1]);
+  tags.x_resolution *= static_cast<float>(factors[2]);
+  refine_geo_tags(tags, factors[1], factors[2]);
+  for (auto& [key, text] : tags.calibration) {
+    const double value = number_in(text).value_or(0);
+    for (int axis = 0; axis < 3; ++axis) {
+      if (key == std::string("PhysicalSize") + "ZYX"[axis] || (axis == 0 && key == "spacing"))
+        text = fmt::format("{}", value / factors[axis]);
+      if (key == "zyx"[axis] + std::string("origin")) text = fmt::format("{}", value * factors[axis] + (factors[axis] - 1) / 2);
+    }
+  }
+  return tags;
+}
+
 std::string describe_result(const ImageGeometry& layout, const TiffTags& tags, const Encoding& encoding,
-                            int64_t channels) {
-  const int64_t frames = layout.time_points, slices = layout.stored[0];
-  if (tags.dialect == Dialect::Ome) return ome_description(layout, tags, encoding, channels);
-  if (tags.dialect == Dialect::ImageJ) {
-    std::string text = fmt::format("ImageJ=1.11a\nimages={}\n", frames * slices);
+                            int64_t channels, int64_t samples) {
+  const int64_t frames = layout.time_points, slices = layout.stored[0], planes = channels / samples;
+  if (tags.dialect == Dialect::Ome) return ome_description(layout, tags, encoding, channels, samples);
+  if (tags.dialect == Dialect::ImageJ || (planes > 1 && (layout.turned || layout.orientation == Orientation()))) {
+    std::string text = "ImageJ=1.11a\n";
+    // Given their number, ImageJ takes uncompressed pages to follow each other with no directory between them.
+    if (encoding.kind != Encoding::Real) text += fmt::format("images={}\n", frames * slices * planes);
+    if (planes > 1) text += fmt::format("channels={}\nmode=grayscale\n", planes);
     if (slices > 1) text += fmt::format("slices={}\n", slices);
-    if (frames > 1) text += fmt::format("frames={}\nhyperstack=true\n", frames);
+    if (frames > 1) text += fmt::format("frames={}\n", frames);
+    if (frames > 1 || planes > 1) text += "hyperstack=true\n";
     for (const auto& [key, value] : tags.calibration) text += fmt::format("{}={}\n", key, value);
     return text;
   }
@@ -308,8 +331,11 @@ std::string describe_result(const ImageGeometry& layout, const TiffTags& tags, c
     shape.push_back(size);
   };
   add('T', frames);
-  for (int i = 0; i < 3; ++i) add("ZYX"[layout.turned ? i : layout.orientation.axis[i]], layout.stored[i]);
-  add('S', channels);
+  for (int i = 0; i < 3; ++i) {
+    if (i == 1) add('C', planes);
+    add("ZYX"[layout.turned ? i : layout.orientation.axis[i]], layout.stored[i]);
+  }
+  add('S', samples);
   return to_text({{"shape", shape}, {"axes", names}});
 }
 

@@ -1,3 +1,4 @@
+// Reads TIFF, through libtiff.
 #include <tapeline/check.h>
 
 #include <cstdio>
@@ -299,19 +300,19 @@ Image read_tiff(const std::filesystem::path& file, const Reading& reading) {
                          .turned = tags.orientation != ORIENTATION_TOPLEFT,
                          .grid = map_grid(tags).value_or(axes.grid),
                          .knows_slice_spacing = axes.knows_slice_spacing,
-                         .signature = field<const char*>(tiff, TIFFTAG_SOFTWARE, ""),
                          .tiff = std::make_shared<TiffTags>(tags)};
   Image image{.type = page.encoding().type(), .nodata = read_nodata(tiff)};
   const Strides strides = arrange(axes, pages, geometry, image);
   // tifffile marks the last of any four channels as alpha, even of floats.
-  if (axes.sample == 'S' && image.channels == page.samples && image.channels != reading.channels && !reading.format_1 &&
-      (axes.dialect != Dialect::Tifffile || page.format == SAMPLEFORMAT_UINT)) {
+  if (axes.sample == 'S' && image.channels == page.samples && image.channels != reading.channels &&
+      !reading.as_stored && (axes.dialect != Dialect::Tifffile || page.format == SAMPLEFORMAT_UINT)) {
     geometry.alpha = find_alpha(tiff, page);
   }
   // ImageJ's colours are only for display. tifffile calls any array of truth values white-is-zero.
-  const bool displayed = axes.dialect != Dialect::ImageJ || reading.format_1;
+  const bool is_tifffiles = std::string_view(field<const char*>(tiff, TIFFTAG_SOFTWARE, "")) == "tifffile.py";
+  const bool displayed = axes.dialect != Dialect::ImageJ || reading.as_stored;
   if (displayed && image.channels == (geometry.alpha ? 2 : 1)) image.palette = read_palette(tiff, page);
-  const bool inverted = displayed && !reading.format_1 && !(page.bits == 1 && geometry.signature == "tifffile.py") &&
+  const bool inverted = displayed && !reading.as_stored && !(page.bits == 1 && is_tifffiles) &&
                         field<uint16_t>(tiff, TIFFTAG_PHOTOMETRIC, PHOTOMETRIC_MINISBLACK) == PHOTOMETRIC_MINISWHITE;
 
   image.values.reserve(image.pixels() * image.channels);
@@ -321,7 +322,7 @@ Image read_tiff(const std::filesystem::path& file, const Reading& reading) {
     read_page(tiff, one_directory ? i : 0, strides, strides.page_start(axes, i), image);
   }
   if (inverted) invert(image, page.encoding(), geometry.alpha);
-  image.source = {ImageFormat::Tiff, false, std::make_shared<ImageGeometry>(std::move(geometry))};
+  image.source.geometry = std::make_shared<ImageGeometry>(std::move(geometry));
   return image;
 }
 

@@ -1,3 +1,4 @@
+// Writes TIFF, through libtiff.
 #include <tapeline/files.h>
 
 #include <cerrno>
@@ -17,13 +18,15 @@ void write_tags(TIFF* tiff, const TiffTags& tags) {
   write_geo_tags(tiff, tags);
 }
 
-void write_layout(TIFF* tiff, const Image& image, const Shape& size, const Encoding& encoding) {
+bool is_rgb(const Image& image) { return image.channels == 3 && stored_encoding(image).kind == Encoding::Unsigned; }
+
+void write_layout(TIFF* tiff, const Image& image, const Shape& size, int64_t samples, const Encoding& encoding) {
   const bool bytes = encoding.kind == Encoding::Unsigned && encoding.bits == 8;
   const bool indexed = !image.palette.empty() && bytes && image.channels == 1;
-  const bool rgb = image.channels == 3 && encoding.kind == Encoding::Unsigned;
+  const bool rgb = is_rgb(image);
   TIFFSetField(tiff, TIFFTAG_IMAGELENGTH, static_cast<uint32_t>(size[1]));
   TIFFSetField(tiff, TIFFTAG_IMAGEWIDTH, static_cast<uint32_t>(size[2]));
-  TIFFSetField(tiff, TIFFTAG_SAMPLESPERPIXEL, static_cast<int>(image.channels));
+  TIFFSetField(tiff, TIFFTAG_SAMPLESPERPIXEL, static_cast<int>(samples));
   TIFFSetField(tiff, TIFFTAG_BITSPERSAMPLE, encoding.bits);
   TIFFSetField(tiff, TIFFTAG_SAMPLEFORMAT,
                encoding.kind == Encoding::Real     ? SAMPLEFORMAT_IEEEFP
@@ -39,9 +42,9 @@ void write_layout(TIFF* tiff, const Image& image, const Shape& size, const Encod
                encoding.kind == Encoding::Real ? COMPRESSION_NONE : COMPRESSION_ADOBE_DEFLATE);
   if (encoding.kind != Encoding::Real) TIFFSetField(tiff, TIFFTAG_ZIPQUALITY, 1);
   TIFFSetField(tiff, TIFFTAG_ROWSPERSTRIP,
-               static_cast<uint32_t>(std::clamp<int64_t>((1 << 16) / (size[2] * image.channels), 1, size[1])));
-  if (image.channels > 1 && !rgb) {
-    const std::vector<uint16_t> extra(image.channels - 1, EXTRASAMPLE_UNSPECIFIED);
+               static_cast<uint32_t>(std::clamp<int64_t>((1 << 16) / (size[2] * samples), 1, size[1])));
+  if (samples > 1 && !rgb) {
+    const std::vector<uint16_t> extra(samples - 1, EXTRASAMPLE_UNSPECIFIED);
     TIFFSetField(tiff, TIFFTAG_EXTRASAMPLES, static_cast<int>(extra.size()), extra.data());
   }
   if (indexed) {
@@ -52,9 +55,7 @@ void write_layout(TIFF* tiff, const Image& image, const Shape& size, const Encod
   }
 }
 
-}  // namespace
-
-void write_tiff(const Destination& to, const Image& image) {
+void write_tiff(const std::filesystem::path& file, const Image& image) {
   const ImageGeometry* geometry = image.source.geometry.get();
   const ImageGeometry layout = layout_of_result(image, geometry != nullptr && geometry->tiff);
   const Shape& size = layout.stored;
@@ -63,26 +64,32 @@ void write_tiff(const Destination& to, const Image& image) {
   const Encoding encoding = stored_encoding(image);
   const int64_t sample_bytes = encoding.bits / 8;
   errno = 0;
-  const TiffFile tiff = open_tiff(to.temporary, image.values.size() * sample_bytes > INT32_MAX ? "w8" : "w");
-  if (!tiff) fail_to_write(to.file, errno);
-  const std::string description = describe_result(layout, tags, encoding, image.channels);
+  const TiffFile tiff = open_tiff(file, image.values.size() * sample_bytes > INT32_MAX ? "w8" : "w");
+  if (!tiff) fail_to_write(file, errno);
+  // ImageJ opens only colours as the samples of a pixel, and GDAL takes only samples for bands.
+  const int64_t samples = is_rgb(image) || !tags.geo.empty() ? image.channels : 1, planes = image.channels / samples;
+  const std::string description = describe_result(layout, tags, encoding, image.channels, samples);
   if (!description.empty()) TIFFSetField(tiff.get(), TIFFTAG_IMAGEDESCRIPTION, description.c_str());
-  if (!to.signature.empty()) TIFFSetField(tiff.get(), TIFFTAG_SOFTWARE, to.signature.c_str());
-  std::vector<char> samples(size[2] * image.channels * sample_bytes);
-  for (int64_t page = 0; page < layout.time_points * size[0]; ++page) {
-    const float* volume = &image.values[page / size[0] * size.product() * image.channels];
-    write_layout(tiff.get(), image, size, encoding);
+  std::vector<char> line(size[2] * samples * sample_bytes);
+  for (int64_t page = 0; page < layout.time_points * size[0] * planes; ++page) {
+    const int64_t slice = page / planes;
+    const float* volume = &image.values[slice / size[0] * size.product() * image.channels + page % planes];
+    write_layout(tiff.get(), image, size, samples, encoding);
     write_tags(tiff.get(), tags);
     if (image.nodata) write_nodata(tiff.get(), *image.nodata);
     for (int64_t row = 0; row < size[1]; ++row) {
-      for (int64_t c = 0; c < image.channels; ++c) {
-        store_samples(image.type, volume + place.at(page % size[0], row) + c, place.stride[2],
-                      &samples[c * sample_bytes], image.channels, size[2]);
+      for (int64_t c = 0; c < samples; ++c) {
+        store_samples(image.type, volume + place.at(slice % size[0], row) + c, place.stride[2], &line[c * sample_bytes],
+                      samples, size[2]);
       }
-      if (TIFFWriteScanline(tiff.get(), samples.data(), row, 0) < 0) fail_to_write(to.file, errno);
+      if (TIFFWriteScanline(tiff.get(), line.data(), row, 0) < 0) fail_to_write(file, errno);
     }
-    if (TIFFWriteDirectory(tiff.get()) == 0) fail_to_write(to.file, errno);
+    if (TIFFWriteDirectory(tiff.get()) == 0) fail_to_write(file, errno);
   }
 }
+
+}  // namespace
+
+FileFormat tiff_format() { return {{".tif", ".tiff"}, read_tiff, write_tiff, {"II", "MM"}}; }
 
 }  // namespace tapeline::images

@@ -61,12 +61,15 @@ class Inflater {
 
 Image Voxels::read(const Reading& reading, const std::function<void(void*, size_t)>& next) const {
   ImageGeometry found = geometry;
+  found.kind = ImageGeometry::Voxels;
   found.grid = with_slice_step(found.grid);
   found.orientation = Orientation::of(found.grid);
   const Shape& size = found.stored;
   // The formats do not tell channels from time points, but the model does.
-  const bool series = reading.dims == 2 && reading.stacks && std::ranges::count(size, 1) > 0 && reading.channels != 0 &&
-                      reading.channels != volumes * samples;
+  const bool flat_series =
+      reading.dims == 2 && reading.stacks && std::ranges::count(size, 1) > 0 && reading.channels != 0;
+  const bool series = (flat_series || reading.series) && reading.channels != volumes * samples &&
+                      (flat_series || reading.channels <= samples);
   found.time_points = series ? volumes : 1;
   Image image{.channels = series ? samples : volumes * samples, .type = encoding.type(), .source = source};
   image.source.geometry = std::make_shared<ImageGeometry>(found);
@@ -140,7 +143,7 @@ Grid flipped_between_lps_and_ras(Grid grid) {
 }
 
 ImageGeometry layout_of_volume(const Image& image) {
-  return layout_of_result(image, image.source.geometry && is_volume_format(image.source.format));
+  return layout_of_result(image, image.source.geometry && image.source.geometry->kind == ImageGeometry::Voxels);
 }
 
 // Masks of bytes are runs, and floats are noise: a search for other matches doubles the time, and finds little.

@@ -20,7 +20,7 @@ constexpr size_t kMostClasses = 64;
 class Glance {
  public:
   void add(const Image& target) {
-    is_jpeg_ = is_jpeg_ || target.source.format == ImageFormat::Jpeg;
+    is_jpeg_ = is_jpeg_ || target.source.format == "jpeg";
     const ChannelStatistics all = measure_channels(target.values, 1)[0];
     highest_ = std::max(highest_, all.high);
     const double margin = (all.high - all.low) / 8;

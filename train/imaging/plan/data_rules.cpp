@@ -55,7 +55,8 @@ PerAxis coarser_spacing(const Facts& facts, const PerAxis& median, double work, 
 }
 
 void choose_spacing(Facts& facts, double work, Draft& draft) {
-  if (draft.given("data.spacing") != nullptr) return;
+  // Starting weights bring their own.
+  if (draft.given("data.spacing") != nullptr || std::filesystem::is_directory(draft.config().model.init_from)) return;
   if (!facts.spacing) return draft.choose("data.spacing", "null", "the files give no pixel size");
   const PerAxis median = *facts.spacing;
   const int first_axis = 3 - static_cast<int>(draft.config().model.dims);
@@ -93,13 +94,10 @@ std::string method_for(const std::string& channel_name, const std::string& for_c
   if (name == "ct") return for_ct;
   if (name == "nonorm") return "none";
   if (name == "rescale_to_0_1") return "percentile";
-  return name == "rgb_to_0_1" ? "dataset" : "zscore";
+  return name == "rgb_to_0_1" ? "dataset" : "auto";
 }
 
 void choose_normalization(const Facts& facts, Draft& draft) {
-  const auto choose = [&](const std::string& value, const std::string& reason) {
-    draft.choose("data.normalize", value, reason);
-  };
   const Config config = draft.config();
   // `ct` clips to the foreground's range, which a regression must not, and a flat foreground cannot.
   const std::string for_ct =
@@ -107,20 +105,10 @@ void choose_normalization(const Facts& facts, Draft& draft) {
   std::vector<std::string> methods;
   for (const std::string& name : facts.channel_names) methods.push_back(method_for(name, for_ct));
   const bool are_named = std::ssize(methods) == facts.channels || methods.size() == 1;
-  if (!facts.earlier_normalization.empty()) {
-    choose(facts.earlier_normalization, "as in the run that gives the starting weights");
-  } else if (config.model.encoder_weights == "imagenet" && facts.is_photo) {
-    choose("imagenet", "as the encoder was trained");
-  } else if (are_named && std::ranges::count(methods, "zscore") < std::ssize(methods)) {
-    choose(methods.size() == 1 ? methods[0] : fmt::format("[{}]", join(methods, ", ")),
-           fmt::format("dataset.json calls the channels {:.60}", join(facts.channel_names, ", ")));
-  } else if (facts.looks_like_ct) {
-    choose(for_ct, "the values look like Hounsfield units, which mean the same in every scan");
-  } else if (facts.is_photo) {
-    choose("dataset", "one scale for all photos keeps their colours");
-  } else {
-    choose("zscore", "each image by itself, since brightness depends on the instrument");
-  }
+  if (!config.model.init_from.empty() || !are_named || std::ranges::count(methods, "auto") == std::ssize(methods))
+    return draft.choose("data.normalize", "auto", "fitted to the training set, or taken over with starting weights");
+  draft.choose("data.normalize", methods.size() == 1 ? methods[0] : fmt::format("[{}]", join(methods, ", ")),
+               fmt::format("dataset.json calls the channels {:.60}", join(facts.channel_names, ", ")));
 }
 
 void choose_flips(const Facts& facts, const Config& config, Draft& draft) {
@@ -166,7 +154,7 @@ void choose_distortions(const Facts& facts, const Config& config, double passes,
   choose("warp_share", strong && !is_thin ? 0.5 : 0.25,
          is_thin ? fmt::format("warps blur lines that are {:.2g} pixels thick", thickness)
                  : "the other patches stay as sharp as later inputs");
-  const bool has_units = config.data.normalize == Normalization::Ct || facts.looks_like_ct;
+  const bool has_units = config.data.normalize[0].method == Normalization::Ct || facts.looks_like_ct;
   choose("contrast", strong && !has_units ? 0.25 : 0.1, has_units ? "little, as values have units" : "exposure varies");
   if (facts.is_photo) choose("brightness", 0.3, "light varies");
   if (!has_units) choose("gamma", strong ? 0.3 : 0.15, "so does the instrument's response");

@@ -181,9 +181,7 @@ Facts gather_facts(const Dataset& dataset, const Config& config) {
       std::ssize(dataset.files(Split::Val));
   measure_cases(dataset, facts);
 
-  const ValueRange& range = spec.steps.normalizer.ranges.at(0);
-  facts.looks_like_ct = facts.size[0] > 1 && spec.in_channels == 1 && range.lows[1] <= -900 && range.lows[0] > -4000 &&
-                        range.highs[0] > 0 && range.highs[1] < 40000;
+  facts.looks_like_ct = spec.steps.normalizer.ranges.at(0).looks_like_ct();
   facts.targets_like_images = spec.target.like_image;
   if (spec.task == ImageTaskKind::Segmentation) facts.classes = spec.classes.classes;
   facts.width_is_across = !facts.is_anatomy || std::abs(spec.steps.frame.directions[2][0]) > 0.7;

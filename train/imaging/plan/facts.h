@@ -30,8 +30,6 @@ struct Facts {
   int64_t channels = 1;
   /// From a dataset.json.
   std::vector<std::string> channel_names;
-  /// That of the run that `model.init_from` names, as YAML, if it has these channels.
-  std::string earlier_normalization;
   /// 8-bit RGB pictures, most of which are not grey.
   bool is_photo = false;
   /// Volumes whose values run from air to bone in Hounsfield units.

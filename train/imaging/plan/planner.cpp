@@ -155,11 +155,6 @@ Plan make_plan(const fs::path& root, const std::vector<std::string>& given, doub
   monitor.note("Reading the data");
   Facts facts = gather_facts(bench.open(config), config);
   facts.channel_names = channel_names;
-  if (fs::is_directory(config.model.init_from)) {
-    const Config earlier = load_config(config.model.init_from);
-    if (earlier.model.in_channels == facts.channels)
-      facts.earlier_normalization = flatten(earlier).at("data.normalize");
-  }
 
   monitor.note("Timing a few steps");
   const auto cost = [&](const Config& candidate, bool rough) { return bench.measure(candidate, rough); };

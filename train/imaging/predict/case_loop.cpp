@@ -13,17 +13,19 @@ namespace {
 /// What is true of one file is often true of a thousand.
 constexpr size_t kMostWarnings = 20;
 
-/// Of the image as floats, on the larger of its grids, and of its targets.
-int64_t bytes_of(const ModelInput& input) {
-  const Example& example = input.example;
-  const int64_t pixels = example.route.size.product();
-  const int64_t image = std::max(std::ssize(example.image.values), pixels * example.image.channels);
-  return 4 * (image + std::ssize(input.original.values) + std::ssize(example.labels) + std::ssize(example.targets) +
-              std::ssize(example.objects));
+/// Of the images as floats, on the larger of their grids, and of their targets. Outputs get room for the result as an
+/// image, and for the distances of its scores.
+int64_t bytes_of(const ModelCase& input) {
+  int64_t bytes = 0;
+  for (const auto& [example, original, output] : input.passes) {
+    const int64_t image =
+        std::max(std::ssize(example.image.values), example.route.size.product() * example.image.channels);
+    bytes += 4 * (image + std::ssize(original.values) + std::ssize(example.labels) + std::ssize(example.targets) +
+                  std::ssize(example.objects));
+    bytes += 16 * std::ssize(output.labels) + 8 * std::ssize(output.values);
+  }
+  return bytes;
 }
-
-/// With room for the result as an image, and for the file that it replaces or the distances of its scores.
-int64_t bytes_of(const ModelOutput& output) { return 16 * std::ssize(output.labels) + 8 * std::ssize(output.values); }
 
 }  // namespace
 
@@ -34,53 +36,57 @@ CaseLoop::CaseLoop(std::vector<CaseFiles> found, const Findings& findings, Monit
   for (const std::string& warning : findings.warnings) monitor.warning(warning);
 }
 
-void CaseLoop::attempt(const std::function<void()>& work) {
+void CaseLoop::attempt(const std::function<void()>& work, const std::filesystem::path& file) {
   try {
     work();
   } catch (const InputError& error) {
     std::istringstream lines(error.what());
     for (std::string line; std::getline(lines, line);) failures_.push_back(line);
+  } catch (const std::bad_alloc&) {
+    if (file.empty()) throw;
+    failures_.push_back(file.string() + ": there is not enough memory for it; lower --memory, or cut it into parts");
   }
 }
 
 void CaseLoop::run(Ensemble& ensemble, const Read& read, const Finish& finish, size_t most_finishing) {
-  std::vector<std::string> warnings;
-  size_t warned = 0;
-  std::future<ModelInput> next;
-  std::deque<std::pair<std::future<void>, int64_t>> finishing;
+  struct Finishing {
+    std::future<void> done;
+    size_t index;
+    int64_t bytes;
+  };
+  std::deque<Finishing> finishing;
   int64_t finishing_bytes = 0;
   const auto wait_until = [&](size_t most, int64_t most_bytes) {
     for (; !finishing.empty() && (finishing.size() > most || finishing_bytes > most_bytes); finishing.pop_front()) {
-      attempt([&] { finishing.front().first.get(); });
-      finishing_bytes -= finishing.front().second;
+      attempt([&] { finishing.front().done.get(); }, cases[finishing.front().index].images[0]);
+      finishing_bytes -= finishing.front().bytes;
     }
   };
-  const auto complete = [&](size_t index, ModelInput input, ModelOutput output) {
-    ensemble.complete(output, input);
-    finish(index, std::move(input), std::move(output));
+  const auto complete = [&](size_t index, ModelCase input) {
+    ensemble.complete(input);
+    finish(index, std::move(input));
   };
-  for (size_t index = 0; index < cases.size(); ++index) {
-    attempt([&] {
-      ModelInput input = next.valid() ? next.get() : read(cases[index], &warnings);
-      for (const std::string& warning : std::exchange(warnings, {})) {
-        if (warned++ < kMostWarnings) monitor_->warning(warning);
-      }
-      // The next case is taken to be like this one. Reading it needs a second copy for a while.
-      const int64_t spare = ensemble.spare_bytes(input), reading = 2 * bytes_of(input);
-      const bool reads_ahead = index + 1 < cases.size() && reading <= spare;
-      wait_until(most_finishing, spare - (reads_ahead ? reading : 0));
-      if (reads_ahead) next = std::async(std::launch::async, read, cases[index + 1], &warnings);
-      ModelOutput output = ensemble.run(input, cases[index], [&](double share) {
-        monitor_->progressed(static_cast<double>(index) + share, std::ssize(cases));
-      });
-      const int64_t bytes = bytes_of(input) + bytes_of(output);
-      wait_until(most_finishing - 1, spare - bytes);
-      finishing.emplace_back(std::async(std::launch::async, complete, index, std::move(input), std::move(output)),
-                             bytes);
-      finishing_bytes += bytes;
-      wait_until(most_finishing, spare);
-    });
-  }
+  size_t warned = 0;
+  std::future<ModelCase> next;
+  const auto run_case = [&](size_t index) {
+    ModelCase input = next.valid() ? next.get() : read(cases[index]);
+    // The next case is taken to be like this one. Reading it needs a second copy for a while.
+    const int64_t spare = ensemble.spare_bytes(input.passes[0]), reading = 2 * bytes_of(input);
+    const bool reads_ahead = index + 1 < cases.size() && reading <= spare;
+    wait_until(most_finishing, spare - (reads_ahead ? reading : 0));
+    if (reads_ahead) next = std::async(std::launch::async, read, cases[index + 1]);
+    ensemble.run(input, cases[index],
+                 [&](double share) { monitor_->progressed(static_cast<double>(index) + share, std::ssize(cases)); });
+    for (const std::string& warning : input.warnings) {
+      if (warned++ < kMostWarnings) monitor_->warning(warning);
+    }
+    const int64_t bytes = bytes_of(input);
+    wait_until(most_finishing - 1, spare - bytes);
+    finishing.push_back({std::async(std::launch::async, complete, index, std::move(input)), index, bytes});
+    finishing_bytes += bytes;
+    wait_until(most_finishing, spare);
+  };
+  for (size_t index = 0; index < cases.size(); ++index) attempt([&] { run_case(index); }, cases[index].images[0]);
   wait_until(0, 0);
   if (warned > kMostWarnings) monitor_->warning(fmt::format("{} more warnings of these kinds", warned - kMostWarnings));
 }

@@ -3,6 +3,7 @@
 #include <tapeline/execution.h>
 #include <tapeline/math.h>
 #include <tapeline/run_folder.h>
+#include <tapeline/text.h>
 
 #include "train/imaging/data/rows.h"
 #include "train/imaging/predict/inference.h"
@@ -17,19 +18,34 @@ LoadedModel load_to_device(const fs::path& file, const Device& device) {
   require_device(device);
   LoadedModel loaded = load_model(file);
   loaded.model->to(device);
+  // Also for an earlier release's model. One that enlarges is meant for pixels of any size.
+  loaded.description.data.steps.spacing.adapts = loaded.description.data.enlargement == 1;
   return loaded;
+}
+
+/// Empty for a finished run, and for a model file that has left its run.
+std::string unfinished_warning(const fs::path& file) try {
+  const RunFolder folder(file.parent_path());
+  if (file != folder.best && file != folder.model) return "";
+  const RunRecord record = folder.read_record();
+  if (record.status == RunStatus::Finished) return "";
+  return fmt::format("{} has not finished training ({} at step {}), so its results may be poor{}", folder.path.string(),
+                     to_string(record.status), record.step,
+                     record.status == RunStatus::Diverged ? "" : "; `tapeline train --resume` continues it");
+} catch (const InputError&) {
+  return "";
 }
 
 /// What keeps two models from sharing one reading of a file and one result, or null.
 const char* disagreement(const DataSpec& a, const DataSpec& b) {
   const auto same_number = [](double x, double y) { return x == y || (std::isnan(x) && std::isnan(y)); };
   if (a.task != b.task) return "tasks";
-  if (a.dims != b.dims) return "dimensions";
+  if (a.dims != b.dims || a.enlargement != b.enlargement) return "dimensions";
   if (a.in_channels != b.in_channels || a.channel_files != b.channel_files) return "input channels";
   if (a.classes != b.classes) return "classes";
   if (a.target.channels != b.target.channels || a.target.type != b.target.type) return "targets";
-  if (a.format != b.format || a.file_nodata != b.file_nodata || a.nodata.has_value() != b.nodata.has_value() ||
-      !same_number(a.nodata.value_or(0), b.nodata.value_or(0)))
+  if (a.conventions.reads_meaning != b.conventions.reads_meaning || a.file_nodata != b.file_nodata ||
+      a.nodata.has_value() != b.nodata.has_value() || !same_number(a.nodata.value_or(0), b.nodata.value_or(0)))
     return "no-data values or data formats";
   return nullptr;
 }
@@ -74,30 +90,79 @@ Ensemble::Ensemble(const std::vector<fs::path>& files, const PredictOptions& opt
       fail<InputError>("{} and {} cannot be averaged, since their {} differ", files[0].string(), file.string(), what);
     spec_.target.peak = std::max(spec_.target.peak, own.target.peak);
     if (!spec_.target.nodata) spec_.target.nodata = own.target.nodata;
+    if (std::string line = unfinished_warning(file); !line.empty()) warnings_.push_back(std::move(line));
   }
+  if (options.average_flips && spec_.flips.size() == 1)
+    warnings_.emplace_back("the model was trained without flips, so --average-flips has none to average");
 }
 
 Ensemble::~Ensemble() = default;
 
-ModelInput Ensemble::prepare(RawCase raw, const CaseFiles& files, std::vector<std::string>* warnings,
-                             bool keep_original) const {
-  ModelInput input{.original = keep_original || members_.size() > 1 ? raw.image : Image()};
-  const bool only_target_has_spacing = grid_of(raw.target).has_spacing() && !grid_of(raw.image).has_spacing();
-  const ImageSource of_target = raw.target.source;
-  input.example = spec_.make_example(std::move(raw), files, task_definition(spec_.task), warnings);
-  if (only_target_has_spacing) input.example.route.source = of_target;  // So that scores have its unit.
+std::vector<std::string> Ensemble::judge(const Image& image) const {
+  // Each fold has seen only a part of the data.
+  std::vector<std::string> lines = spec_.steps.differences(image);
+  for (size_t index = 1; index < members_.size() && !lines.empty(); ++index) {
+    if (members_[index]->spec().steps.differences(image).empty()) lines.clear();
+  }
+  if (!lines.empty() && !options_.accept_unlike) {
+    fail<InputError>("{}. Its result would likely be wrong: convert the file, or give --accept-unlike",
+                     join(lines, ", and "));
+  }
+  if (std::string line = spec_.steps.adaptation(Pose::of(image)); !line.empty()) lines.push_back(std::move(line));
+  return lines;
+}
+
+ModelCase Ensemble::prepare(RawCase raw, const CaseFiles& files, bool keep_original) const {
+  ModelCase input{.size = raw.image.size, .source = raw.image.source};
+  const auto add = [&](RawCase part) {
+    naming(files.images[0], [&] {
+      fit_channels(part.image, spec_.in_channels);
+      for (const std::string& line : judge(part.image))
+        input.warnings.push_back(files.images[0].string() + ": " + line);
+    });
+    ModelPass& pass = input.passes.emplace_back();
+    if (keep_original || members_.size() > 1) pass.original = part.image;
+    const bool only_target_has_spacing = grid_of(part.target).has_spacing() && !grid_of(part.image).has_spacing();
+    const ImageSource of_target = part.target.source;
+    pass.example = spec_.make_example(std::move(part), files, task_definition(spec_.task));
+    if (only_target_has_spacing) pass.example.route.source = of_target;  // So that scores have its unit.
+  };
+  const int64_t volumes = spec_.dims == 3 ? volume_count(raw.image) : 1;
+  for (int64_t index = 0; volumes > 1 && index < volumes; ++index)
+    add({time_point(raw.image, index), files.targets.empty() ? Image() : time_point(raw.target, index)});
+  if (volumes == 1) add(std::move(raw));
   return input;
 }
 
-ModelInput Ensemble::read(const CaseFiles& files, std::vector<std::string>* warnings, bool keep_original) const {
-  return prepare(spec_.read_case(files, Purpose::Prediction, warnings), files, warnings, keep_original);
+void Ensemble::enlarge(Image& image) const {
+  if (spec_.enlargement == 1) return;
+  Extents factors = {spec_.enlargement, spec_.enlargement, spec_.enlargement};
+  if (spec_.dims == 2) factors[spec_.steps.frame.turn_for(Pose::of(image)).axis[0]] = 1;
+  tapeline::enlarge(image, factors);
+}
+
+ModelCase Ensemble::read(const CaseFiles& files, bool keep_original, Purpose purpose) const {
+  std::vector<std::string> warnings;
+  const bool enlarges = spec_.enlargement > 1 && purpose == Purpose::Prediction;
+  RawCase raw = spec_.read_case(enlarges ? CaseFiles{files.name, files.images} : files, purpose, &warnings);
+  if (enlarges) enlarge(raw.image);
+  if (enlarges && !files.targets.empty()) {
+    raw.target = spec_.read_case({files.name, {}, files.targets, files.scored}, purpose, &warnings).target;
+    if (as_volume(raw.target.size) != as_volume(raw.image.size)) {
+      fail<InputError>("{}: has size {}, but the model enlarges its image to {}", files.targets[0].string(),
+                       to_string(raw.target.size), to_string(raw.image.size));
+    }
+  }
+  ModelCase input = prepare(std::move(raw), files, keep_original);
+  input.warnings.insert(input.warnings.begin(), warnings.begin(), warnings.end());
+  return input;
 }
 
 EngineSettings Ensemble::settings_for(const Member& member) const {
   return {fusion(), deterministic() && member.loaded.description.deterministic, options_.portable_bits};
 }
 
-int64_t Ensemble::spare_bytes(const ModelInput& input) {
+int64_t Ensemble::spare_bytes(const ModelPass& input) {
   const Route& route = input.example.route;
   int64_t values = std::ssize(input.original.values);
   // Further models have a copy of the image each in turn, and their answers a sum.
@@ -107,23 +172,34 @@ int64_t Ensemble::spare_bytes(const ModelInput& input) {
   return members_[0]->inference.spare_bytes(route) - values * int64_t{sizeof(float)};
 }
 
-void Ensemble::complete(ModelOutput& output, const ModelInput& input) const {
-  task_definition(spec_.task).complete(output, spec_, input.example.route);
+void Ensemble::complete(ModelCase& input) const {
+  for (ModelPass& pass : input.passes) task_definition(spec_.task).complete(pass.output, spec_, pass.example.route);
 }
 
-ModelOutput Ensemble::run(const ModelInput& input, const CaseFiles& files,
-                          const std::function<void(double)>& progress) {
+void Ensemble::run(ModelCase& input, const CaseFiles& files, const std::function<void(double)>& progress) {
+  std::vector<std::string> warnings;
+  double done = 0;
+  const auto report = [&](double share) {
+    if (progress) progress((done + share) / static_cast<double>(input.passes.size()));
+  };
+  for (ModelPass& pass : input.passes) {
+    naming(files.images[0], [&] { pass.output = run(pass, report, warnings); });
+    ++done;
+  }
+  if (!warnings.empty()) input.warnings.push_back(files.images[0].string() + ": " + warnings[0]);
+}
+
+ModelOutput Ensemble::run(const ModelPass& input, const std::function<void(double)>& progress,
+                          std::vector<std::string>& warnings) try {
   const auto count = static_cast<double>(members_.size());
   const auto run_member = [&](size_t index, const Example& example) {
     Member& member = *members_[index];
     const EngineSettings settings = settings_for(member);
-    ModelOutput output = member.inference.run(example, [&](double share) {
-      if (progress) progress((static_cast<double>(index) + share) / count);
-    });
-    if (!output.finite) {
-      fail<InputError>("{}: the model's output is not finite{}", files.images[0].string(),
+    const auto report = [&](double share) { progress((static_cast<double>(index) + share) / count); };
+    ModelOutput output = member.inference.run(example, report, &warnings);
+    if (!output.finite)
+      fail<InputError>("the model's output is not finite{}",
                        options_.precision == "float32" ? "" : "; try the precision float32");
-    }
     return output;
   };
   if (members_.size() == 1) return run_member(0, input.example);
@@ -131,7 +207,7 @@ ModelOutput Ensemble::run(const ModelInput& input, const CaseFiles& files,
   ModelOutput mean{.values = run_member(0, input.example).values};
   for (size_t index = 1; index < members_.size(); ++index) {
     const Example example =
-        members_[index]->spec().make_example({input.original}, {files.name, files.images}, task_definition(spec_.task));
+        members_[index]->spec().make_example({input.original}, {"", {"the image"}}, task_definition(spec_.task));
     const std::vector<float> values = run_member(index, example).values;
     const auto divisor = static_cast<float>(index + 1 == members_.size() ? count : 1);
     for_row_ranges(std::ssize(values), 1, [&](int64_t first, int64_t end) {
@@ -140,6 +216,8 @@ ModelOutput Ensemble::run(const ModelInput& input, const CaseFiles& files,
   }
   if (spec_.learns_labels()) decide(mean, input.example);
   return mean;
+} catch (const SystemError& error) {
+  fail<InputError>("{}; a lower --memory may help", error.what());  // The device lacks room for this image alone.
 }
 
 void Ensemble::decide(ModelOutput& mean, const Example& example) const {

@@ -8,12 +8,29 @@ namespace tapeline {
 
 class EngineSettings;
 
-/// A case as an ensemble's first model takes it.
-struct ModelInput {
+/// An image, a stack or one volume of a time series, on its way through an ensemble.
+struct ModelPass {
+  /// As the first model takes it.
   Example example;
-  /// On its file's grid and in its units. It is empty unless further models or a score need it.
+  /// On its file's grid and in its units. It is empty unless further models or the caller need it.
   Image original;
+  ModelOutput output;
 };
+
+struct ModelCase {
+  /// One, or one for each volume of a time series.
+  std::vector<ModelPass> passes;
+  /// Of the whole file.
+  Shape size;
+  ImageSource source;
+  /// Each starts with the file's name.
+  std::vector<std::string> warnings;
+};
+
+/// For a row of a table.
+inline std::string pass_name(const std::string& name, const ModelCase& input, size_t pass) {
+  return input.passes.size() == 1 ? name : fmt::format("{}, time point {}", name, pass);
+}
 
 /// The model file itself, a run's preferred one, or those of a study's folds, which must all be finished.
 std::vector<std::filesystem::path> model_files(const std::filesystem::path& model);
@@ -28,28 +45,37 @@ class Ensemble {
 
   /// The first model's, with the widest of all models' ranges of targets.
   const DataSpec& spec() const { return spec_; }
-  /// Both may run beside `run`.
-  ModelInput prepare(RawCase raw, const CaseFiles& files, std::vector<std::string>* warnings,
-                     bool keep_original = false) const;
-  ModelInput read(const CaseFiles& files, std::vector<std::string>* warnings, bool keep_original = false) const;
+  /// What is amiss with the models, or with the options for them.
+  const std::vector<std::string>& warnings() const { return warnings_; }
+
+  /// Both may run beside `run`. They throw InputError for an image that is unlike the training images.
+  ModelCase prepare(RawCase raw, const CaseFiles& files, bool keep_original = false) const;
+  /// A model that enlarges takes the image as its input, or for `Training` as what it should give.
+  ModelCase read(const CaseFiles& files, bool keep_original = false, Purpose purpose = Purpose::Prediction) const;
+  /// Brings an input to the grid of a model's output.
+  void enlarge(Image& image) const;
   /// What `run` leaves of the memory limit.
-  int64_t spare_bytes(const ModelInput& input);
-  /// Throws InputError if an output is not finite. `complete` must follow.
-  ModelOutput run(const ModelInput& input, const CaseFiles& files, const std::function<void(double)>& progress = {});
+  int64_t spare_bytes(const ModelPass& pass);
+  /// Fills in the outputs. Throws InputError if one is not finite. `complete` must follow.
+  void run(ModelCase& input, const CaseFiles& files, const std::function<void(double)>& progress = {});
   /// The task's last step, which takes one thread, and may run beside the next `run`.
-  void complete(ModelOutput& output, const ModelInput& input) const;
+  void complete(ModelCase& input) const;
 
  private:
   struct Member;
 
   EngineSettings settings_for(const Member& member) const;
-
+  /// Refuses the image, or gives the warnings about it.
+  std::vector<std::string> judge(const Image& image) const;
+  ModelOutput run(const ModelPass& input, const std::function<void(double)>& progress,
+                  std::vector<std::string>& warnings);
   /// Turns the mean of the models' probabilities into labels, as one model's outputs would be.
   void decide(ModelOutput& mean, const Example& example) const;
 
   PredictOptions options_;
   std::vector<std::unique_ptr<Member>> members_;
   DataSpec spec_;
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace tapeline

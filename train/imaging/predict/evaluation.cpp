@@ -51,6 +51,13 @@ ScoresConfig with_settings_of(const std::optional<SavedRun>& run, ScoresConfig s
   return scores;
 }
 
+struct ProgressOnly : Monitor {
+  explicit ProgressOnly(Monitor& outer) : outer(&outer) {}
+  void progressed(double done, int64_t total) override { outer->progressed(done, total); }
+
+  Monitor* outer;
+};
+
 fs::path identity(const CaseFiles& files) {
   std::error_code unknown;
   return fs::weakly_canonical(files.images[0], unknown);
@@ -90,16 +97,19 @@ struct KnownCases {
 };
 
 /// `mark` completes each case's scores, given its index.
-void score_cases(Ensemble& ensemble, CaseLoop& loop, bool warns, Scorer& scorer,
+void score_cases(Ensemble& ensemble, CaseLoop& loop, Purpose purpose, Scorer& scorer,
                  const std::function<void(size_t, ImageScore&)>& mark, const ShowCase& show) {
-  const auto read = [&, wants_input = scorer.wants_input()](const CaseFiles& files,
-                                                            std::vector<std::string>* warnings) {
-    return ensemble.read(files, warns ? warnings : nullptr, wants_input);
+  const auto read = [&, wants_input = scorer.wants_input()](const CaseFiles& files) {
+    return ensemble.read(files, wants_input, purpose);
   };
-  const auto add_score = [&](size_t index, const ModelInput& input, const ModelOutput& output) {
-    ImageScore& score = scorer.add(loop.cases[index].name, output, input.example, &input.original);
-    mark(index, score);
-    if (show) show(score, [&] { return scene_of(ensemble.spec(), input.example, &output); });
+  const auto add_score = [&](size_t index, const ModelCase& input) {
+    for (size_t time = 0; time < input.passes.size(); ++time) {
+      const ModelPass& pass = input.passes[time];
+      ImageScore& score =
+          scorer.add(pass_name(loop.cases[index].name, input, time), pass.output, pass.example, &pass.original);
+      mark(index, score);
+      if (show) show(score, [&] { return scene_of(ensemble.spec(), pass.example, &pass.output); });
+    }
   };
   loop.run(ensemble, read, add_score, 1);  // One at a time, and so in order.
 }
@@ -145,7 +155,7 @@ Evaluation evaluate_folders(Ensemble& ensemble, const std::vector<fs::path>& fil
   KnownCases known;
   for (const fs::path& file : files) known.add(file);
   const auto mark = [&](size_t index, ImageScore& score) { known.mark(loop.cases[index], score); };
-  score_cases(ensemble, loop, true, scorer, mark, {});
+  score_cases(ensemble, loop, Purpose::Prediction, scorer, mark, {});
   Evaluation evaluation = scorer.finish(monitor);
   loop.fail_if_any({.evaluation = evaluation});
   return evaluation;
@@ -154,18 +164,22 @@ Evaluation evaluate_folders(Ensemble& ensemble, const std::vector<fs::path>& fil
 Evaluation evaluate_held_out(const std::vector<fs::path>& files, const PredictOptions& options, Monitor& monitor,
                              const ShowCase& show) {
   Scorer scorer(Ensemble(files, options).spec(), with_settings_of(run_of(files[0]), options.scores, monitor));
+  // These cases are what they are: validation took them too, and has given its warnings.
+  PredictOptions accepting = options;
+  accepting.accept_unlike = true;
+  ProgressOnly quiet(monitor);
   for (size_t fold = 0; fold < files.size(); ++fold) {
     const RunFolder folder(files[fold].parent_path());
     const SavedRun run = folder.read();
-    Ensemble model({files[fold]}, options);
-    CaseLoop loop(held_out_cases(run, folder.path), {}, monitor);
+    Ensemble model({files[fold]}, accepting);
+    CaseLoop loop(held_out_cases(run, folder.path), {}, quiet);
     KnownCases known;
     known.add(files[fold]);
     const auto mark = [&](size_t index, ImageScore& score) {
       known.mark(loop.cases[index], score);
       if (files.size() > 1) score.fold = fold;
     };
-    score_cases(model, loop, false, scorer, mark, show);
+    score_cases(model, loop, Purpose::Training, scorer, mark, show);
     loop.fail_if_any({});
   }
   return scorer.finish(monitor);

@@ -3,14 +3,12 @@
 #include <tapeline/autograd.h>
 #include <tapeline/capture.h>
 #include <tapeline/execution.h>
-#include <tapeline/fixed_statistics.h>
 #include <tapeline/ops.h>
 
 #include <atomic>
 #include <cmath>
 
 #include "train/imaging/data/rows.h"
-#include "train/imaging/predict/mosaic.h"
 
 namespace tapeline {
 namespace {
@@ -69,10 +67,12 @@ Inference::Inference(Model& model, const DataSpec& spec, const PredictOptions& o
                      std::optional<int64_t> max_tile_pixels)
     : model_(&model),
       spec_(spec),
+      strides_(model.axis_strides(spec.dims)),
       options_(options),
       autocast_(autocast_options({options.precision}, options.device)),
       max_tile_pixels_(max_tile_pixels),
       flips_(options.average_flips ? spec.flips : std::vector{0}) {
+  for (int64_t& stride : strides_) stride *= spec.enlargement;
   Shape& tile = options_.tile;
   if (tile.size() == 1) tile = Shape::filled(spec.dims, tile[0]);
   if (!tile.empty() && (tile.size() != spec.dims || *std::min_element(tile.begin(), tile.end()) < 1)) {
@@ -90,7 +90,8 @@ Inference::Inference(Model& model, const DataSpec& spec, const PredictOptions& o
 Tensor Inference::forward(const Tensor& tile) const {
   const NoGradScope no_grad;
   const AutocastScope autocast(options_.device.type, autocast_);
-  const Tensor output = model_->forward(tile.movedim(-1, 1)).movedim(1, -1);
+  const Tensor input = tile.movedim(-1, 1);
+  const Tensor output = model_->forward(spec_.enlargement == 1 ? input : avg_pool(input, {spec_.enlargement})).movedim(1, -1);
   Shape expected = tile.shape();
   expected.back() = spec_.out_channels();
   TAPELINE_CHECK(output.shape() == expected, "the model gave {} where {} was expected, both channels-last",
@@ -98,11 +99,10 @@ Tensor Inference::forward(const Tensor& tile) const {
   return output.to(DType::Float32);
 }
 
-Tensor Inference::forward_with_flips(const Tensor& tile, std::span<FixedStatistics> statistics) const {
+Tensor Inference::forward_with_flips(const Tensor& tile) const {
   Tensor total;
   for (size_t pass = 0; pass < flips_.size(); ++pass) {
     if (pass > 0) evaluate();  // One pass at a time needs the memory of one.
-    const FixedStatistics::Scope scope(statistics.empty() ? nullptr : &statistics[pass]);
     Shape dims;
     for (int axis = 0; axis < spec_.dims; ++axis) {
       if ((flips_[pass] >> axis & 1) != 0) dims.push_back(axis + 1);
@@ -116,21 +116,28 @@ const Inference::Cost& Inference::cost(const Shape& tile, int64_t batch) {
   const Shape input = channels_last(batch, tile, spec_.in_channels);
   const std::vector<int64_t> key(input.begin(), input.end());
   if (const auto found = costs_.find(key); found != costs_.end()) return found->second;
-  FixedStatistics statistics;
   Tensor output;
-  const DryRun pass = dry_run([&] {
-    const FixedStatistics::Scope scope(&statistics);
-    output = forward(zeros(input, DType::Float32, options_.device));
-  });
-  return costs_[key] = {pass.live_bytes, pass.arena_bytes, !statistics.empty()};
+  const DryRun pass = dry_run([&] { output = forward(zeros(input, DType::Float32, options_.device)); });
+  return costs_[key] = {pass.live_bytes, pass.arena_bytes};
 }
+
+const ReceptiveField& Inference::field(int axis) {
+  std::optional<ReceptiveField>& known = fields_[axis];
+  if (!known) {
+    known = measure_receptive_field([this](const Tensor& strip) { return forward(strip); },
+                                    strides_, axis, spec_.in_channels, options_.device);
+  }
+  return *known;
+}
+
+bool Inference::needs_patches() { return !spec_.patch.empty() && !spec_.whole_cases && field(0).is_global; }
 
 int64_t Inference::image_bytes(const Route& route) const {
   return kFloatBytes * spec_.in_channels * pixels_of(route.resampled);
 }
 
-int64_t Inference::answer_bytes(const Route& route) const {
-  const bool keeps_values = !spec_.learns_labels() || options_.probabilities;
+int64_t Inference::answer_bytes(const Route& route, bool with_probabilities) const {
+  const bool keeps_values = !spec_.learns_labels() || with_probabilities;
   const int64_t per_pixel = (keeps_values ? kFloatBytes * spec_.out_channels() : 0) + (spec_.learns_labels() ? 2 : 0);
   const int64_t ids = task_rules(spec_.task).has_objects ? 8 : 0;  // As they are found, and as they are written.
   return pixels_of(route.turned) * (per_pixel + ids) * (route.turn == Turn() ? 1 : 2);
@@ -141,73 +148,98 @@ int64_t Inference::buffer_bytes(int64_t pixels) const {
 }
 
 TileGrid Inference::Plan::grid(int64_t count) const {
-  const TileGrid of_frame = make_tile_grid(size, tile, strides, overlap);
-  return batch == 1 ? of_frame : TileGrid{AxisTiles(count, count, 1), of_frame[0], of_frame[2]};
+  const TileGrid of_frame = make_tile_grid(size, tile, rules);
+  return batch == 1 ? of_frame : TileGrid{AxisTiles(count, count), of_frame[0], of_frame[2]};
 }
 
 Extents Inference::Plan::result_size(int64_t count) const {
   return batch == 1 ? as_tiled(result) : Extents{count, result[0], result[1]};
 }
 
-Inference::Plan Inference::plan(const Route& route) {
+void Inference::choose_tile(Plan& plan, const Route& route, bool measures,
+                            const std::function<bool(const Shape&)>& fits) {
+  const Shape whole = padded_size(plan.size, plan.rules);
+  if (measures && whole != spec_.patch && needs_patches()) {
+    plan.tile = spec_.patch;
+    for (int axis = 0; axis < spec_.dims; ++axis) {
+      plan.rules[axis].least_size = spec_.patch[axis];
+      plan.rules[axis].reach = spec_.patch[axis] / 8;
+    }
+    if (!options_.tile.empty()) {
+      plan.caveat = fmt::format("--tile is not used: the model's norms must see patches of {}, as they did in training",
+                                to_string(spec_.patch));
+    }
+    return;
+  }
+  plan.tile = whole;
+  if (options_.tile.empty() ? fits(whole) : plan.is_whole(padded_size(options_.tile, plan.rules))) return;
+
+  if (measures && field(0).is_global) {
+    if (spec_.whole_cases && (!options_.accept_unlike || total_bytes(plan, route) <= machine_.bytes)) {
+      if (!max_tile_pixels_)
+        plan.caveat =
+            "it is run whole, whatever --tile and --memory say, since the model's norms learnt on whole images";
+      return;
+    }
+    plan.caveat = "it is run in tiles, which may differ in content from what the model's norms learnt on";
+  } else if (measures) {
+    for (int axis = 0; axis < spec_.dims; ++axis) plan.rules[axis].reach = field(axis).reach;
+  }
+  plan.tile = options_.tile.empty() ? cheapest_tile(plan.size, plan.rules, fits) : options_.tile;
+}
+
+Inference::Plan Inference::plan(const Route& route, bool measures) {
   const auto last_axes = [&](const Extents& size) { return Shape{size[0], size[1], size[2]}.from(3 - spec_.dims); };
-  Plan plan{spec_.dims == 2 ? route.resampled[0] : 1, last_axes(route.resampled), last_axes(route.turned),
-            model_->axis_strides(spec_.dims),
-            options_.tile.empty() && spec_.format > 1 ? TileOverlap::Narrow : TileOverlap::Wide};
+  Plan plan{spec_.dims == 2 ? route.resampled[0] : 1, last_axes(route.resampled), last_axes(route.turned)};
+  for (const int64_t stride : strides_) plan.rules.push_back({stride});
   const int64_t limit = options_.memory_mib << 20;
   const int64_t output_bytes = kFloatBytes * spec_.out_channels();
-  // An image that takes most of the limit by itself still gets tiles of a useful size.
-  const int64_t available = std::max(limit - image_bytes(route) - answer_bytes(route), limit / 4);
+  // An image that takes most of the limit by itself still gets tiles of a useful size. Probabilities do not count, so
+  // that asking for them moves no tile.
+  const int64_t available = std::max(limit - image_bytes(route) - answer_bytes(route, false), limit / 4);
   plan.blend_bytes = max_tile_pixels_ ? 4 * *max_tile_pixels_ * output_bytes : available / 2;
 
-  const auto is_whole = [&](const Shape& tile) { return std::ranges::equal(tile, plan.size, std::greater_equal()); };
   // Live results, not the arena, so that no setting of the planner moves a tile, and with it the result.
   const auto fits = [&](const Shape& tile, int64_t batch = 1) {
     if (max_tile_pixels_) return batch * tile.product() <= *max_tile_pixels_;
     const int64_t blend =
-        is_whole(tile) ? 0 : std::min(plan.blend_bytes, output_bytes * tile[0] * plan.size.from(1).product());
+        plan.is_whole(tile) ? 0 : std::min(plan.blend_bytes, output_bytes * tile[0] * plan.size.from(1).product());
     const int64_t left = available - blend - buffer_bytes(batch * tile.product());
     return left > 0 && cost(tile, batch).live_bytes <= left;
   };
-  plan.tile = options_.tile.empty() ? cheapest_tile(plan.size, plan.strides, plan.overlap, fits) : options_.tile;
+  // A stored run's validation keeps its tiles, and with them its scores.
+  choose_tile(plan, route, measures && (!max_tile_pixels_ || spec_.conventions.adapts_inputs), fits);
   const TileGrid grid = plan.grid(1);
   plan.tile = spec_.dims == 2 ? Shape{grid[0].side, grid[2].side} : Shape{grid[0].side, grid[1].side, grid[2].side};
-  if (is_whole(plan.tile)) {
+  if (plan.is_whole(plan.tile)) {
     int64_t most = std::min(plan.frames, kBatchPixels / plan.tile.product());
     while (most > 1 && !fits(plan.tile, most)) most /= 2;
     if (most > 1) plan.batch = divide_up(plan.frames, divide_up(plan.frames, most));
-  } else if (cost(plan.tile).measures_statistics) {
-    plan.mosaic = choose_mosaic(plan.size, plan.strides, plan.tile.product(), fits);
   }
   return plan;
 }
 
-Inference::Memory Inference::memory(const Route& route) {
-  const Plan chosen = plan(route);
-  const TileGrid grid = chosen.grid(chosen.batch);
-  const Shape& largest =
-      !chosen.mosaic.empty() && chosen.mosaic.product() > chosen.tile.product() ? chosen.mosaic : chosen.tile;
-  const Blender blender(grid, chosen.result_size(chosen.batch), spec_.out_channels(), chosen.blend_bytes);
-  return {cost(largest, chosen.batch).arena_bytes, answer_bytes(route),
-          buffer_bytes(chosen.batch * largest.product()) + blender.bytes()};
+Inference::Memory Inference::memory(const Plan& plan, const Route& route) {
+  const TileGrid grid = plan.grid(plan.batch);
+  const Blender blender(grid, plan.result_size(plan.batch), spec_.out_channels(), plan.blend_bytes);
+  return {cost(plan.tile, plan.batch).arena_bytes, answer_bytes(route, options_.probabilities),
+          buffer_bytes(plan.batch * plan.tile.product()) + blender.bytes()};
+}
+
+Inference::Memory Inference::memory(const Route& route) { return memory(plan(route, false), route); }
+
+int64_t Inference::total_bytes(const Plan& plan, const Route& route) {
+  const Memory used = memory(plan, route);
+  return image_bytes(route) + used.answer + used.work + (options_.device.type == "cpu" ? used.arena : 0);
 }
 
 int64_t Inference::spare_bytes(const Route& route) {
-  const Memory used = memory(route);
-  return (options_.memory_mib << 20) - image_bytes(route) - used.arena - used.answer - used.work;
+  return std::min(options_.memory_mib << 20, machine_.bytes) - total_bytes(plan(route, true), route);
 }
 
 void Inference::run_frames(std::span<const float> values, int64_t count, const Plan& plan, const Blender::Take& take,
                            const std::function<void(double)>& progress) const {
   const int64_t channels = spec_.in_channels;
-  std::vector<FixedStatistics> statistics(plan.mosaic.empty() ? 0 : flips_.size());
-  if (!statistics.empty()) {
-    forward_with_flips(Tensor::from(make_mosaic(values, plan.size, plan.mosaic, plan.strides),
-                                    channels_last(1, plan.mosaic, channels), options_.device),
-                       statistics);
-    evaluate();
-  }
-
   const TileGrid grid = plan.grid(count);
   const Blender blender(grid, plan.result_size(count), spec_.out_channels(), plan.blend_bytes);
   // One buffer for each tile's input and then its outputs: fresh memory costs more than the copies do.
@@ -218,8 +250,7 @@ void Inference::run_frames(std::span<const float> values, int64_t count, const P
   const auto run_tile = [&](const TileIndex& index) {
     cut_tile(values.data(), grid, index, channels, buffer.get());
     const Tensor result = forward_with_flips(Tensor::from_bytes(std::as_bytes(std::span(buffer.get(), input.product())),
-                                                                input, DType::Float32, options_.device),
-                                             statistics);
+                                                                input, DType::Float32, options_.device));
     const std::span<float> outputs(buffer.get(), result.numel());
     result.read_bytes(std::as_writable_bytes(outputs));
     progress(++done / static_cast<double>(blender.passes()));
@@ -228,8 +259,18 @@ void Inference::run_frames(std::span<const float> values, int64_t count, const P
   blender.run(run_tile, take);
 }
 
-ModelOutput Inference::run(const Example& input, const std::function<void(double)>& progress) {
-  const Plan chosen = plan(input.route);
+ModelOutput Inference::run(const Example& input, const std::function<void(double)>& progress,
+                           std::vector<std::string>* warnings) {
+  const Plan chosen = plan(input.route, true);
+  // Past a control group's limit the process would be killed, and a batch would end with it.
+  if (!max_tile_pixels_ && total_bytes(chosen, input.route) > machine_.bytes) {
+    const bool must_be_whole = chosen.is_whole(chosen.tile) && !chosen.caveat.empty();
+    fail<InputError>("needs {} of memory, and {} is {}; {}", format_bytes(total_bytes(chosen, input.route)),
+                     machine_.source, format_bytes(machine_.bytes),
+                     must_be_whole ? "the model's norms learnt on whole images, and --accept-unlike runs it in tiles"
+                                   : "lower --memory, or cut the image into parts");
+  }
+  if (warnings != nullptr && !chosen.caveat.empty()) warnings->push_back(chosen.caveat);
   const TaskDefinition& task = task_definition(spec_.task);
   const int64_t pixels = pixels_of(input.route.turned);
   ModelOutput output;

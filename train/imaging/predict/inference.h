@@ -1,6 +1,8 @@
 #pragma once
 
 #include <tapeline/autocast.h>
+#include <tapeline/execution.h>
+#include <tapeline/machine.h>
 #include <tapeline/model.h>
 #include <tapeline/predictor.h>
 
@@ -9,10 +11,9 @@
 
 namespace tapeline {
 
-class FixedStatistics;
-
 /// Runs a model over images of any size: padded to its stride, in blended tiles where they are too large, and frame by
-/// frame where they have an axis more than the model.
+/// frame where they have an axis more than the model. A model whose outputs depend on all of its input sees the extent
+/// that it saw in training: patches, or whole cases.
 class Inference {
  public:
   /// The model must be on the options' device and in evaluation mode. `max_tile_pixels`, if set, takes the place of the
@@ -21,8 +22,9 @@ class Inference {
             std::optional<int64_t> max_tile_pixels = {});
 
   /// The answer on the grid of the input's file, and in the targets' units, but for the task's `complete`. `progress`
-  /// hears, after each tile, the share that is done.
-  ModelOutput run(const Example& input, const std::function<void(double)>& progress = {});
+  /// hears, after each tile, the share that is done. `warnings` hears where the options and the model are at odds.
+  ModelOutput run(const Example& input, const std::function<void(double)>& progress = {},
+                  std::vector<std::string>* warnings = nullptr);
 
   struct Memory {
     /// Of the plan for a tile.
@@ -31,10 +33,13 @@ class Inference {
     /// Tiles on their way in and out, and the blend.
     int64_t work = 0;
   };
-  /// What `run` needs for an image that takes this route. It runs nothing.
+  /// What `run` needs for an image that takes this route. It runs nothing, and so takes the model to have a
+  /// short reach.
   Memory memory(const Route& route);
   /// What the image and `run` leave of the options' memory limit. It depends on the planner, so no result may on it.
   int64_t spare_bytes(const Route& route);
+  /// Whether the model must see patches, however large an image is.
+  bool needs_patches();
 
  private:
   /// How each frame of an image is run.
@@ -42,15 +47,15 @@ class Inference {
     int64_t frames = 1;
     /// With the model's number of axes: a frame as the model takes it, and as the result has it.
     Shape size, result;
-    Shape strides;
-    TileOverlap overlap = TileOverlap::Narrow;
+    TileRules rules;
     Shape tile;
     /// How many frames a pass takes. It is 1 unless a tile holds a whole frame.
     int64_t batch = 1;
-    /// Empty unless norms need their statistics fixed for several tiles.
-    Shape mosaic;
     int64_t blend_bytes = 0;
+    /// For a warning, or empty.
+    std::string caveat;
 
+    bool is_whole(const Shape& sides) const { return std::ranges::equal(sides, size, std::greater_equal()); }
     /// For `count` frames, up to a batch. Those of a batch lie along the first axis, in one tile.
     TileGrid grid(int64_t count) const;
     Extents result_size(int64_t count) const;
@@ -59,27 +64,36 @@ class Inference {
   struct Cost {
     int64_t live_bytes = 0;
     int64_t arena_bytes = 0;
-    bool measures_statistics = false;
   };
 
-  Plan plan(const Route& route);
+  /// Unless it `measures` the receptive field, it runs nothing.
+  Plan plan(const Route& route, bool measures);
+  /// Sets the plan's tile, and adds to its rules.
+  void choose_tile(Plan& plan, const Route& route, bool measures, const std::function<bool(const Shape&)>& fits);
+  Memory memory(const Plan& plan, const Route& route);
+  /// Of the host, for the image and `run`.
+  int64_t total_bytes(const Plan& plan, const Route& route);
+  const ReceptiveField& field(int axis);
   const Cost& cost(const Shape& tile, int64_t batch = 1);
   int64_t image_bytes(const Route& route) const;
-  int64_t answer_bytes(const Route& route) const;
+  int64_t answer_bytes(const Route& route, bool with_probabilities) const;
   int64_t buffer_bytes(int64_t pixels) const;
   void run_frames(std::span<const float> values, int64_t count, const Plan& plan, const Blender::Take& take,
                   const std::function<void(double)>& progress) const;
-  /// All channels-last. `statistics` is empty, or has an entry for each flip.
+  /// All channels-last.
   Tensor forward(const Tensor& tile) const;
-  Tensor forward_with_flips(const Tensor& tile, std::span<FixedStatistics> statistics) const;
+  Tensor forward_with_flips(const Tensor& tile) const;
 
   Model* model_;
   DataSpec spec_;
+  Shape strides_;
   PredictOptions options_;
   AutocastOptions autocast_;
   std::optional<int64_t> max_tile_pixels_;
   std::vector<int> flips_;
   std::map<std::vector<int64_t>, Cost> costs_;
+  std::array<std::optional<ReceptiveField>, 3> fields_;
+  MemoryLimit machine_ = memory_limit(1, thread_count());
 };
 
 }  // namespace tapeline

@@ -22,8 +22,6 @@ struct LoadedModel {
   std::unique_ptr<Model> model;
 };
 
-/// Where a model file's metadata has its DataSpec.
-inline constexpr const char* kDataKey = "tapeline.data";
 DataSpec data_spec_in(const std::map<std::string, std::string>& metadata);
 
 void save_model(const std::filesystem::path& file, const ModelDescription& description, const NamedTensors& weights);

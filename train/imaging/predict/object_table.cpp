@@ -1,11 +1,10 @@
-#include "train/imaging/predict/object_table.h"
-
+// The table of `predict --objects`.
 #include <tapeline/check.h>
 
 #include <cmath>
-#include <fstream>
 
 #include "train/imaging/data/orient.h"
+#include "train/imaging/predict/result_files.h"
 #include "train/imaging/scores/csv.h"
 #include "train/imaging/scores/distance.h"
 
@@ -66,14 +65,6 @@ std::string object_table_rows(const std::string& name, const Image& objects, con
     rows += csv_line(cells);
   }
   return rows;
-}
-
-void require_replaceable_table(const std::filesystem::path& file) {
-  if (!std::filesystem::exists(file)) return;
-  std::string start(kFirstColumns.size(), ' ');
-  std::ifstream(file).read(start.data(), std::ssize(start));
-  if (start != kFirstColumns)
-    fail<InputError>("{}: exists, and is not a table of objects; choose another name", file.string());
 }
 
 }  // namespace tapeline

@@ -1,11 +1,12 @@
+// Predictor: results for images in memory and for folders of files.
 #include <tapeline/files.h>
 #include <tapeline/predictor.h>
 #include <tapeline/text.h>
 
-#include "train/imaging/images/reading.h"
+#include <atomic>
+
 #include "train/imaging/predict/case_loop.h"
 #include "train/imaging/predict/evaluation.h"
-#include "train/imaging/predict/object_table.h"
 #include "train/imaging/predict/result_files.h"
 
 namespace tapeline {
@@ -16,6 +17,18 @@ namespace fs = std::filesystem;
 constexpr const char* kProbabilitiesFolder = "probabilities";
 /// Syncing a file to disk can take longer than the model does for a small image, so several wait at once.
 constexpr size_t kMostPendingWrites = 8;
+
+void append_time_point(Image& series, Image part, const ModelCase& input) {
+  if (series.values.empty()) {
+    series = std::move(part);
+    return;
+  }
+  series.values.insert(series.values.end(), part.values.begin(), part.values.end());
+  series.size = input.size;
+  series.source = input.source;
+  series.type = std::max(series.type, part.type);
+  if (part.nodata) series.nodata = part.nodata;
+}
 
 }  // namespace
 
@@ -30,29 +43,36 @@ struct Predictor::State {
   const DataSpec& spec() const { return ensemble.spec(); }
   const TaskDefinition& task() const { return task_definition(spec().task); }
 
-  void warn_of_options(const std::function<void(const std::string&)>& warn) const {
-    if (options.average_flips && spec().flips.size() == 1)
-      warn("the model was trained without flips, so --average-flips has none to average");
-  }
-
-  Prediction finish(ModelOutput output, Example input) const {
+  Prediction finish(ModelPass& pass) const {
+    Example& input = pass.example;
     input.image.values = std::vector<float>();
     Image probabilities;
     if (options.probabilities) {
-      probabilities = {input.route.size,  spec().out_channels(), std::move(output.values), SampleType::Float32, {},
+      probabilities = {input.route.size,  spec().out_channels(), std::move(pass.output.values), SampleType::Float32, {},
                        input.route.source};
       if (!input.missing.empty()) probabilities.nodata = NAN;
     }
-    return {task().result(std::move(output), spec(), input), std::move(probabilities)};
+    return {task().result(std::move(pass.output), spec(), input), std::move(probabilities)};
   }
 
-  Prediction predict(RawCase raw, const CaseFiles& files, std::vector<std::string> warnings) {
-    ModelInput input = ensemble.prepare(std::move(raw), files, &warnings);
-    ModelOutput output = ensemble.run(input, files);
-    ensemble.complete(output, input);
-    Prediction prediction = finish(std::move(output), std::move(input.example));
-    warn_of_options([&](const std::string& warning) { warnings.push_back(warning); });
-    prediction.warnings = std::move(warnings);
+  /// `each` hears of every pass's result, before those of a time series are joined.
+  Prediction finish(ModelCase& input, const std::function<void(size_t, const Image&)>& each = {}) const {
+    Prediction whole;
+    for (size_t index = 0; index < input.passes.size(); ++index) {
+      Prediction part = finish(input.passes[index]);
+      if (each) each(index, part.result);
+      append_time_point(whole.result, std::move(part.result), input);
+      append_time_point(whole.probabilities, std::move(part.probabilities), input);
+    }
+    return whole;
+  }
+
+  Prediction predict(ModelCase input, const CaseFiles& files) {
+    ensemble.run(input, files);
+    ensemble.complete(input);
+    Prediction prediction = finish(input);
+    prediction.warnings = ensemble.warnings();
+    prediction.warnings.insert(prediction.warnings.end(), input.warnings.begin(), input.warnings.end());
     return prediction;
   }
 
@@ -74,19 +94,16 @@ Prediction Predictor::predict(Image image) {
     fail<InputError>("an image of size {} with {} channels and {} values is no input for a {}-D model",
                      to_string(image.size), image.channels, image.values.size(), spec.dims);
   }
-  if (spec.nodata) image.nodata = static_cast<float>(*spec.nodata);
-  if (spec.format == 1 || (!spec.nodata && !spec.file_nodata)) image.nodata.reset();
-  if (std::ranges::any_of(image.values, [&](float value) { return !std::isfinite(value) && !is_nodata(image, value); }))
-    fail<InputError>("the image has a value that is not finite; if it means no data, set Image::nodata");
+  const CaseFiles files{"", {"the image"}};
+  naming(files.images[0], [&] { interpret_values(image, spec.reading(Purpose::Prediction)); });
   mark_nodata(image);
-  return state_->predict({std::move(image)}, {"", {"the image"}}, {});
+  state_->ensemble.enlarge(image);
+  return state_->predict(state_->ensemble.prepare({std::move(image)}, files), files);
 }
 
 Prediction Predictor::predict(const fs::path& file) {
   const CaseFiles files{"", {file}};
-  std::vector<std::string> warnings;
-  RawCase raw = state_->spec().read_case(files, Purpose::Prediction, &warnings);
-  return state_->predict(std::move(raw), files, std::move(warnings));
+  return state_->predict(state_->ensemble.read(files), files);
 }
 
 std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inputs, const fs::path& out,
@@ -97,41 +114,46 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
   if (state_->options.probabilities) folders.push_back(out / kProbabilitiesFolder);
   require_safe_outputs(loop.cases, folders, state_->models[0].parent_path());
   const fs::path& table = state_->options.objects;
-  if (!table.empty()) {
-    require_replaceable_table(table);
-    create_folder(fs::absolute(table).parent_path());
-  }
+  if (!table.empty()) require_replaceable(table);
   create_folder(folders.back());
-  state_->warn_of_options([&](const std::string& warning) { monitor.warning(warning); });
+  for (const std::string& warning : state_->ensemble.warnings()) monitor.warning(warning);
 
   std::vector<std::string> object_rows(loop.cases.size());
   std::vector<fs::path> written(loop.cases.size());
-  const auto write = [&](size_t index, ModelInput input, ModelOutput output) {
+  std::atomic<int64_t> removed = 0;
+  const auto write = [&](size_t index, ModelCase input) {
     const std::string& name = loop.cases[index].name;
-    input.original = {};
-    const Prediction prediction = state_->finish(std::move(output), std::move(input.example));
-    fs::path file = write_result(out, name, prediction.result);
-    if (state_->options.probabilities) write_result(folders.back(), name, prediction.probabilities);
-    if (!table.empty()) {
-      // The model's copy is clipped and resampled, so intensities come from the file.
-      Image image = state_->spec().read_case(loop.cases[index], Purpose::Prediction).image;
-      fit_channels(image, state_->spec().in_channels);
-      object_rows[index] = object_table_rows(name, prediction.result, image);
+    std::string rows;
+    const Prediction prediction = state_->finish(input, [&](size_t pass, const Image& result) {
+      // The model's copy is clipped and resampled, so intensities come from the original.
+      const Image original = std::move(input.passes[pass].original);
+      if (!table.empty()) rows += object_table_rows(pass_name(name, input, pass), result, original);
+    });
+    fs::path file = result_path(out, name, prediction.result);
+    const Image maps{.size = input.size, .type = SampleType::Float32, .source = input.source};
+    const fs::path maps_file = result_path(out / kProbabilitiesFolder, name, maps);
+    if (state_->options.probabilities) {
+      write_result(file, prediction.result);
+      write_result(maps_file, prediction.probabilities);
+    } else if (const bool was_there = is_taken(file); write_result(file, prediction.result) && was_there) {
+      removed += remove_result(maps_file) ? 1 : 0;
     }
+    object_rows[index] = std::move(rows);
     written[index] = std::move(file);
   };
-  const auto read = [&](const CaseFiles& files, std::vector<std::string>* warnings) {
-    return state_->ensemble.read(files, warnings);
-  };
+  const auto read = [&](const CaseFiles& files) { return state_->ensemble.read(files, !table.empty()); };
   loop.run(state_->ensemble, read, write, kMostPendingWrites);
   std::erase(written, fs::path());
-  if (!table.empty()) replace_file(table, object_table_header(state_->spec().in_channels) + join(object_rows, ""));
+  if (removed > 0)
+    monitor.note(fmt::format("The probabilities of {} replaced results are removed with them", removed.load()));
+  if (!table.empty() && !written.empty())
+    loop.attempt([&] { write_output(table, object_table_header(state_->spec().in_channels) + join(object_rows, "")); });
   loop.fail_if_any({.written = written});
   return written;
 }
 
 Evaluation Predictor::evaluate(const Folders& folders, Monitor& monitor) {
-  state_->warn_of_options([&](const std::string& warning) { monitor.warning(warning); });
+  for (const std::string& warning : state_->ensemble.warnings()) monitor.warning(warning);
   return evaluate_folders(state_->ensemble, state_->models, folders, state_->options.scores, monitor);
 }
 

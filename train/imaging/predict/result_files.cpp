@@ -49,45 +49,6 @@ bool is_same_folder(const fs::path& first, const fs::path& second) {
   return fs::equivalent(first, second, missing);
 }
 
-/// The same for an image and for what is read from its file.
-std::string pixel_hash(const Image& image) {
-  constexpr size_t kPart = 1 << 14;
-  uint64_t hash = 0;
-  std::vector<float> part;
-  for (size_t first = 0; first < image.values.size(); first += kPart) {
-    const std::span<const float> values =
-        std::span(image.values).subspan(first, std::min(kPart, image.values.size() - first));
-    part.assign(values.begin(), values.end());
-    round_as_stored(part, image.type);
-    for (float& value : part) value = std::isnan(value) ? NAN : value + 0;  // One NaN, and one zero.
-    hash = XXH3_64bits_withSeed(part.data(), part.size() * sizeof(float), hash);
-  }
-  return fmt::format("tapeline result {:016x}", hash);
-}
-
-bool may_replace(const fs::path& file, const Image& result, const std::string& result_hash) {
-  const auto is_there = [](const fs::path& path) {
-    std::error_code unknown;
-    return fs::exists(fs::symlink_status(path, unknown));
-  };
-  if (!is_there(file)) {
-    // A MetaImage header has its voxels in a second file.
-    return file.extension() != ".mhd" || (!is_there(fs::path(file).replace_extension(".raw")) &&
-                                          !is_there(fs::path(file).replace_extension(".zraw")));
-  }
-  Reading reading{{.keep_palette = true}};
-  reading.stacks = true;
-  reading.channels = result.channels;
-  reading.nodata = NAN;
-  try {
-    const Image existing = read_image_as(file, reading);
-    const std::string hash = pixel_hash(existing);
-    return hash == signature_of(existing) || hash == result_hash;
-  } catch (const InputError&) {
-    return false;
-  }
-}
-
 /// A name that the extension makes too long ends in a hash of itself instead.
 std::string file_name(std::string stem, const std::string& extension) {
   if (stem.size() + extension.size() <= NAME_MAX) return stem + extension;
@@ -128,19 +89,18 @@ void require_safe_outputs(const std::vector<CaseFiles>& cases, const std::vector
   }
 }
 
-fs::path write_result(const fs::path& folder, const std::string& name, const Image& result) {
+fs::path result_path(const fs::path& folder, const std::string& name, const Image& result) {
   const fs::path stem = folder / name;
-  fs::path file = stem.parent_path() / file_name(stem.filename().string(), result_extension(result));
-  const std::string hash = pixel_hash(result);
-  if (!may_replace(file, result, hash)) {
-    fail<InputError>(
-        "{}: is kept, since tapeline did not write it, or it was edited since: move it, or choose another folder for "
-        "--out",
-        file.string());
-  }
-  create_folder(file.parent_path());
-  write_signed_image(file, result, hash);
-  return file;
+  return stem.parent_path() / file_name(stem.filename().string(), result_extension(result));
+}
+
+bool write_result(const fs::path& file, const Image& result) {
+  return write_output_with(file, [&](const fs::path& draft) { write_draft(draft, result); });
+}
+
+bool remove_result(const fs::path& file) {
+  std::error_code gone;
+  return is_replaceable(file) && fs::remove(file, gone);
 }
 
 }  // namespace tapeline

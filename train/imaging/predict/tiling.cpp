@@ -4,29 +4,22 @@ namespace tapeline {
 namespace {
 
 /// What a tile of this side would overlap by, if it were long enough.
-int64_t wanted_overlap(int64_t side, int64_t stride, TileOverlap overlap) {
-  // No less than small tiles need, and no more than a UNet sees across a border.
-  const int64_t wide = std::clamp<int64_t>(side / 4, 32, std::max<int64_t>(32, 12 * stride));
-  // Trained UNets take little from further away than this.
-  const int64_t narrow = std::clamp(side / 8, std::max<int64_t>(24, 3 * stride), std::max<int64_t>(32, 6 * stride));
-  return round_up(overlap == TileOverlap::Wide ? wide : std::min(wide, narrow), stride);
+int64_t wanted_overlap(int64_t side, const TileRule& rule) {
+  // Even a model of a short reach gets a few strides, and more of a long tile, where they cost little.
+  const int64_t stride = rule.stride;
+  const int64_t usual = std::clamp(side / 8, std::max<int64_t>(24, 3 * stride), std::max<int64_t>(32, 6 * stride));
+  return round_up(std::max(std::min(usual, std::max<int64_t>(side / 4, 32)), 2 * rule.reach), stride);
 }
 
-int64_t overlap_of(int64_t side, int64_t stride, TileOverlap overlap) {
-  return std::min(wanted_overlap(side, stride, overlap), side / 2 / stride * stride);
-}
-
-int64_t tile_count(int64_t padded, int64_t side, int64_t stride, TileOverlap overlap) {
-  return 1 + divide_up(padded - side, side - overlap_of(side, stride, overlap));
+int64_t tile_count(int64_t padded, int64_t side, const TileRule& rule) {
+  const int64_t overlap = std::min(wanted_overlap(side, rule), side / 2 / rule.stride * rule.stride);
+  return 1 + divide_up(padded - side, side - overlap);
 }
 
 /// Tiles of one stride could not overlap.
-int64_t shortest_side(int64_t stride) { return round_up(std::max<int64_t>(2 * stride, 8), stride); }
-
-Shape padded_size(Shape size, const Shape& strides) {
-  std::ranges::transform(size, strides, size.begin(),
-                         [](int64_t side, int64_t stride) { return round_up(side, stride); });
-  return size;
+int64_t shortest_side(int64_t padded, const TileRule& rule) {
+  const int64_t overlap = round_up(std::max<int64_t>(2 * rule.reach, 1), rule.stride);
+  return std::min(padded, round_up(std::max<int64_t>(2 * overlap, 8), rule.stride));
 }
 
 struct Candidate {
@@ -37,15 +30,16 @@ struct Candidate {
 };
 
 /// The tiles that no other beats in both work and size, from the padded image down to the smallest.
-std::vector<Candidate> candidates(const Shape& padded, const Shape& strides, TileOverlap overlap) {
+std::vector<Candidate> candidates(const Shape& padded, const TileRules& rules) {
   std::vector<Candidate> best(1);
   for (int axis = 0; axis < padded.size(); ++axis) {
-    const int64_t whole = padded[axis], stride = strides[axis];
+    const int64_t whole = padded[axis];
+    const TileRule& rule = rules[axis];
     std::vector<Candidate> longer;
-    for (int64_t side = std::min(shortest_side(stride), whole), fewest = INT64_MAX; side <= whole; side += stride) {
-      const int64_t count = tile_count(whole, side, stride, overlap);
+    for (int64_t side = shortest_side(whole, rule), fewest = INT64_MAX; side <= whole; side += rule.stride) {
+      const int64_t count = tile_count(whole, side, rule);
       // A sliver would seem cheap only because it is too thin for its overlap.
-      if (count >= fewest || (count > 1 && side < 2 * wanted_overlap(side, stride, overlap))) continue;
+      if (count >= fewest || (count > 1 && side < 2 * wanted_overlap(side, rule))) continue;
       fewest = count;
       for (Candidate each : best) {
         each.tile.push_back(side);
@@ -67,10 +61,10 @@ std::vector<Candidate> candidates(const Shape& padded, const Shape& strides, Til
 
 }  // namespace
 
-AxisTiles::AxisTiles(int64_t size, int64_t longest_side, int64_t stride, TileOverlap overlap) : size(size) {
-  const int64_t padded = round_up(size, stride);
-  side = std::min(padded, std::max(round_up(std::min(longest_side, padded), stride), shortest_side(stride)));
-  const int64_t tiles = tile_count(padded, side, stride, overlap);
+AxisTiles::AxisTiles(int64_t size, int64_t longest_side, const TileRule& rule) : size(size) {
+  const int64_t padded = rule.padded(size), stride = rule.stride;
+  side = std::max(round_up(std::min(longest_side, padded), stride), shortest_side(padded, rule));
+  const int64_t tiles = tile_count(padded, side, rule);
   for (int64_t tile = 0; tile < tiles; ++tile) {
     starts.push_back(tile * ((padded - side) / stride) / std::max<int64_t>(tiles - 1, 1) * stride);
   }
@@ -89,21 +83,25 @@ AxisTiles::AxisTiles(int64_t size, int64_t longest_side, int64_t stride, TileOve
   }
 }
 
-TileGrid make_tile_grid(const Shape& size, const Shape& tile, const Shape& strides, TileOverlap overlap) {
-  const auto along = [&](int axis) { return AxisTiles(size[axis], tile[axis], strides[axis], overlap); };
-  return {along(0), size.size() == 3 ? along(1) : AxisTiles(1, 1, 1), along(size.size() - 1)};
+TileGrid make_tile_grid(const Shape& size, const Shape& tile, const TileRules& rules) {
+  const auto along = [&](int axis) { return AxisTiles(size[axis], tile[axis], rules[axis]); };
+  return {along(0), size.size() == 3 ? along(1) : AxisTiles(1, 1), along(size.size() - 1)};
 }
 
-Shape cheapest_tile(const Shape& size, const Shape& strides, TileOverlap overlap,
-                    const std::function<bool(const Shape& tile)>& fits) {
-  const Shape padded = padded_size(size, strides);
+Shape padded_size(Shape size, const TileRules& rules) {
+  for (int axis = 0; axis < size.size(); ++axis) size[axis] = rules[axis].padded(size[axis]);
+  return size;
+}
+
+Shape cheapest_tile(const Shape& size, const TileRules& rules, const std::function<bool(const Shape& tile)>& fits) {
+  const Shape padded = padded_size(size, rules);
   if (fits(padded)) return padded;
-  const std::vector<Candidate> all = candidates(padded, strides, overlap);
-  Shape tile = all.back().tile;
-  if (!fits(tile)) {
-    const Shape smallest = cut_down(tile, strides, 0);
-    while (tile != smallest && !fits(tile)) {
-      for (int axis = 0; axis < tile.size(); ++axis) tile[axis] = std::max(smallest[axis], tile[axis] - strides[axis]);
+  const std::vector<Candidate> all = candidates(padded, rules);
+  if (Shape tile = all.back().tile, before; !fits(tile)) {
+    while (tile != before && !fits(tile)) {
+      before = tile;
+      for (int axis = 0; axis < tile.size(); ++axis)
+        tile[axis] = std::max(shortest_side(padded[axis], rules[axis]), tile[axis] - rules[axis].stride);
     }
     return tile;
   }
@@ -114,19 +112,6 @@ Shape cheapest_tile(const Shape& size, const Shape& strides, TileOverlap overlap
     (fits(all[middle].tile) ? chosen : too_large) = middle;
   }
   return all[chosen].tile;
-}
-
-Shape cut_down(const Shape& size, const Shape& strides, int64_t pixels) {
-  Shape cut = padded_size(size, strides);
-  while (cut.product() > pixels) {
-    int axis = -1;
-    for (int other = 0; other < cut.size(); ++other) {
-      if (cut[other] > shortest_side(strides[other]) && (axis < 0 || cut[other] > cut[axis])) axis = other;
-    }
-    if (axis < 0) break;
-    cut[axis] -= strides[axis];
-  }
-  return cut;
 }
 
 }  // namespace tapeline

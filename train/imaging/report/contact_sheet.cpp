@@ -2,9 +2,9 @@
 
 #include <stb_easy_font.h>
 #include <tapeline/check.h>
+#include <tapeline/files.h>
 #include <tapeline/text.h>
 
-#include "train/imaging/images/reading.h"
 #include "train/imaging/report/panels.h"
 
 namespace tapeline {
@@ -15,7 +15,6 @@ constexpr int64_t kMostCases = 24, kColumns = 3;
 constexpr int64_t kSide = 256, kGap = 8, kCaption = 16;
 constexpr int64_t kCellWidth = 2 * kSide + 3 * kGap;
 constexpr size_t kMostLetters = 70;
-constexpr const char* kSignature = "tapeline contact sheet";
 
 void paste(Image& sheet, const Image& panel, int64_t top, int64_t left) {
   const int64_t row = 3 * panel.size[1];
@@ -42,19 +41,12 @@ void write_text(Image& sheet, std::string text, int64_t top, int64_t left) {
   }
 }
 
-bool is_contact_sheet(const std::filesystem::path& file) try {
-  return signature_of(read_image(file)) == kSignature;
-} catch (const InputError&) {
-  return false;
-}
-
 }  // namespace
 
 void write_contact_sheet(const Dataset& dataset, const std::filesystem::path& file) {
   if (lower_case(file.extension().string()) != ".png")
     fail<InputError>("{}: a contact sheet's name must end in .png", file.string());
-  if (std::filesystem::exists(file) && !is_contact_sheet(file))
-    fail<InputError>("{}: exists, and is not a contact sheet; choose another name", file.string());
+  require_replaceable(file);
 
   const std::vector<DataFile>&training = dataset.files(Split::Train), &validation = dataset.files(Split::Val);
   const int64_t cases = std::ssize(training) + std::ssize(validation), shown = std::min(cases, kMostCases);
@@ -80,7 +72,7 @@ void write_contact_sheet(const Dataset& dataset, const std::filesystem::path& fi
     paste(sheet, panels.input, top + kCaption, left);
     paste(sheet, panels.target, top + kCaption, left + panels.input.size[1] + kGap / 2);
   }
-  write_signed_image(file, sheet, kSignature);
+  write_output(file, encode_png(sheet));
 }
 
 }  // namespace tapeline

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "train/imaging/images/grid.h"
 #include "train/imaging/images/reading.h"
 
 namespace tapeline {

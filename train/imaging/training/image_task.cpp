@@ -3,6 +3,7 @@
 #include <tapeline/image_task.h>
 
 #include "train/imaging/config/keys.h"
+#include "train/imaging/data/fit_steps.h"
 #include "train/imaging/data/patch_axes.h"
 #include "train/imaging/data/sampler.h"
 #include "train/imaging/predict/model_file.h"
@@ -55,19 +56,23 @@ TaskData ImageTask::open(RunConfig& run, Monitor& monitor) {
   config.data = data;
   config.scores = scores;
   if (!has_targets_) config.data.normalize_targets = TargetNormalization::LikeImage;
-  if (!dataset)
-    dataset = std::make_shared<Dataset>(config, task_definition(data.task), thread_count(),
-                                        stored_run() ? stored_run()->format : DataSpec::kFormat);
+  StoredRun stored = stored_run().value_or(StoredRun{DataSpec::kFormat});
+  if (!dataset) {
+    dataset = std::make_shared<Dataset>(config, task_definition(data.task), thread_count(), stored.format,
+                                        stored.metadata[kDataKey]);
+  }
   const DataSpec& spec = dataset->spec();
   run.model.in_channels = spec.in_channels;
   run.model.out_channels = spec.out_channels();
   if (!data.threshold && !task_rules(data.task).has_objects) data.classes = spec.classes.classes;
+  resolve_steps(spec, !run.model.init_from.empty(), data);
 
   for (const std::string& note : dataset->summary().notes) monitor.note(note);
   for (const std::string& warning : dataset->summary().warnings) monitor.warning(warning);
   check_starting_weights(config, *dataset, monitor);
-  TaskData found{
-      .digest = dataset->summary().digest, .samples_per_epoch = dataset->samples_per_epoch(), .format = spec.format};
+  TaskData found{.digest = dataset->summary().digest,
+                 .samples_per_epoch = dataset->samples_per_epoch(),
+                 .format = spec.conventions.format};
   for (const DataFile& file : dataset->files(Split::Val)) found.val_cases.push_back(file.name);
   found.description =
       fmt::format("{} images ({} for validation)", dataset->files(Split::Train).size(), found.val_cases.size());
@@ -81,6 +86,10 @@ void ImageTask::prepare(Model& model) {
   if (!std::ranges::equal(data.patch, strides, std::greater_equal())) {
     fail<InputError>("{}: {} is too small for a model that shrinks its axes by {}", config().where("data.patch"),
                      to_string(data.patch), to_string(strides));
+  }
+  if (std::ranges::any_of(data.patch, [&](int64_t side) { return side % enlargement() != 0; })) {
+    fail<InputError>("{}: the sides of {} must be multiples of {}, by which the model enlarges", config().where("data.patch"),
+                     to_string(data.patch), enlargement());
   }
   sampler_ = std::make_unique<Sampler>(*dataset, data, data.patch, *config().seed);
 }
@@ -113,7 +122,9 @@ Losses ImageTask::loss(const AutocastModel& network, const SampleBatch& batch, i
                        dataset->spec().learns_labels() ? Tensor() : batch["scored"]);
 }
 
-std::map<std::string, std::string> ImageTask::metadata() const { return {{kDataKey, dataset->spec().to_text()}}; }
+std::map<std::string, std::string> ImageTask::metadata() const {
+  return {{kDataKey, dataset->spec(data.patch, enlargement()).to_text()}};
+}
 
 bool ImageTask::has_metadata(const std::map<std::string, std::string>& found) const {
   // An earlier release's text differs.

@@ -99,7 +99,8 @@ Inference::Memory validation_memory(Inference& inference, const Dataset& dataset
 Validation ImageTask::validate(Model& model, Monitor& monitor, bool is_last) const {
   const std::vector<DataFile>& files = dataset->files(Split::Val);
   const DataSpec& spec = dataset->spec();
-  Inference inference(model, spec, {.device = device()}, max_tile_pixels(data.patch, config().train, spec));
+  Inference inference(model, dataset->spec(data.patch, enlargement()), {.device = device()},
+                      max_tile_pixels(data.patch, config().train, spec));
   Validation validation;
   Gallery gallery;
   ConstantGuess guess(spec);
@@ -150,7 +151,8 @@ TaskMemory ImageTask::memory(Model& model, double samples, int threads) const {
   if (!is_built_in()) return memory;  // Its model may take other inputs.
 
   const DataSpec& spec = dataset->spec();
-  Inference inference(model, spec, {.device = device()}, max_tile_pixels(data.patch, config().train, spec));
+  Inference inference(model, dataset->spec(data.patch, enlargement()), {.device = device()},
+                      max_tile_pixels(data.patch, config().train, spec));
   const Inference::Memory validation = validation_memory(inference, *dataset);
   memory.validation = validation.answer + validation.work;
   memory.validation_arena = validation.arena;

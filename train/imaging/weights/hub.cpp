@@ -1,5 +1,8 @@
+// Pretrained weights from the Hugging Face hub, through the cache that its own client uses.
 #include "train/imaging/weights/hub.h"
 
+#include <curl/curl.h>
+#include <dlfcn.h>
 #include <sha2.h>
 #include <sys/file.h>
 #include <tapeline/check.h>
@@ -9,7 +12,6 @@
 
 #include <cstdlib>
 
-#include "train/imaging/weights/download.h"
 
 namespace tapeline {
 namespace {
@@ -18,6 +20,80 @@ namespace fs = std::filesystem;
 
 constexpr const char* kHub = "https://huggingface.co";
 constexpr const char* kFileName = "model.safetensors";
+
+/// libcurl is loaded on first use. Linked, its thirty libraries would slow down the start of every command.
+void* curl_symbol(const char* name) {
+  static void* const library = ::dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
+  void* symbol = library != nullptr ? ::dlsym(library, name) : nullptr;
+  if (symbol == nullptr) fail<InputError>("libcurl.so.4 is not installed");
+  return symbol;
+}
+
+#define TAPELINE_CURL(name) reinterpret_cast<decltype(&(name))>(curl_symbol(#name))
+
+struct Transfer {
+  Monitor* monitor;
+  int64_t expected_bytes;
+  std::string body;
+  /// An exception must not pass through libcurl.
+  std::exception_ptr error;
+};
+
+size_t receive(char* bytes, size_t /*size*/, size_t count, void* context) {
+  Transfer& transfer = *static_cast<Transfer*>(context);
+  try {
+    if (transfer.body.size() + count > static_cast<size_t>(transfer.expected_bytes))
+      fail<InputError>("it has more than the expected {} bytes", transfer.expected_bytes);
+    transfer.body.append(bytes, count);
+    transfer.monitor->downloaded(std::ssize(transfer.body), transfer.expected_bytes);
+    return count;
+  } catch (...) {
+    transfer.error = std::current_exception();
+    return 0;
+  }
+}
+
+/// The seconds for which a server may be silent.
+long timeout() {
+  const char* given = std::getenv("HF_HUB_DOWNLOAD_TIMEOUT");
+  const long seconds = given != nullptr ? std::strtol(given, nullptr, 10) : 0;
+  return seconds > 0 ? seconds : 10;
+}
+
+/// The body at `url`. Throws InputError with the cause if the transfer fails or brings more than `expected_bytes`.
+std::string download(const std::string& url, int64_t expected_bytes, Monitor& monitor) {
+  const std::unique_ptr<CURL, void (*)(CURL*)> curl(TAPELINE_CURL(curl_easy_init)(), TAPELINE_CURL(curl_easy_cleanup));
+  if (!curl) fail<InputError>("libcurl could not start");
+  const auto set = [&](CURLoption option, auto value) { TAPELINE_CURL(curl_easy_setopt)(curl.get(), option, value); };
+  Transfer transfer{&monitor, expected_bytes};
+  transfer.body.reserve(expected_bytes);
+  std::array<char, CURL_ERROR_SIZE> cause{};
+  set(CURLOPT_URL, url.c_str());
+  set(CURLOPT_USERAGENT, "tapeline");
+  set(CURLOPT_FOLLOWLOCATION, 1L);
+  set(CURLOPT_MAXREDIRS, 10L);
+  set(CURLOPT_FAILONERROR, 1L);
+  set(CURLOPT_NOSIGNAL, 1L);
+  set(CURLOPT_CONNECTTIMEOUT, timeout());
+  set(CURLOPT_LOW_SPEED_TIME, timeout());
+  set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+  set(CURLOPT_ERRORBUFFER, cause.data());
+  set(CURLOPT_WRITEFUNCTION, &receive);
+  set(CURLOPT_WRITEDATA, &transfer);
+  // Where Python's clients find the certificate of an institution's proxy. A later name overrides an earlier one.
+  for (const char* name : {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"}) {
+    if (const char* file = std::getenv(name); file != nullptr && *file != '\0') set(CURLOPT_CAINFO, file);
+  }
+  const CURLcode result = TAPELINE_CURL(curl_easy_perform)(curl.get());
+  if (transfer.error) std::rethrow_exception(transfer.error);
+  // libcurl's own text can quote an address, of the server or of a proxy, or a part of one that it has misread.
+  const bool may_hold_password =
+      result != CURLE_HTTP_RETURNED_ERROR &&
+      (url.find('@') != std::string::npos || std::string_view(cause.data()).find('@') != std::string::npos);
+  if (result != CURLE_OK)
+    throw InputError(cause[0] != '\0' && !may_hold_password ? cause.data() : TAPELINE_CURL(curl_easy_strerror)(result));
+  return std::move(transfer.body);
+}
 
 /// The value of the first variable that has one.
 std::string setting(std::initializer_list<const char*> names, const std::string& otherwise = "") {
@@ -30,6 +106,12 @@ std::string setting(std::initializer_list<const char*> names, const std::string&
 bool is_offline() {
   const std::string value = lower_case(setting({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
   return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+/// An address without the name and password that it may hold, for messages.
+std::string without_login(std::string url) {
+  const size_t scheme = url.find("://"), first = scheme == std::string::npos ? 0 : scheme + 3, sign = url.rfind('@');
+  return sign == std::string::npos || sign < first ? url : url.erase(first, sign + 1 - first);
 }
 
 std::string url_of(const HubFile& file, std::string endpoint) {
@@ -121,7 +203,8 @@ fs::path fetch(const HubFile& file, Monitor& monitor) {
     fail<InputError>(
         "{} is not in the cache {}, and could not be fetched from {}: {}. Bring {} from a machine with a network, and "
         "give its path as model.encoder_weights",
-        file.repository, cache.string(), setting({"HF_ENDPOINT"}, kHub), error.what(), url_of(file, kHub));
+        file.repository, cache.string(), without_login(setting({"HF_ENDPOINT"}, kHub)), error.what(),
+        url_of(file, kHub));
   }
 }
 

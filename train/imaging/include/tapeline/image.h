@@ -13,7 +13,6 @@
 
 namespace tapeline {
 
-enum class ImageFormat { Png, Jpeg, Bmp, Tiff, Nifti, Gif, Nrrd, MetaImage };
 enum class SampleType { Bit, UInt8, Int8, UInt16, Int16, UInt32, Int32, Float32, Float64 };
 
 /// A file's orientation, voxel size and place in space.
@@ -21,7 +20,8 @@ struct ImageGeometry;
 
 /// What it takes to write a result in the form of the file that it came from.
 struct ImageSource {
-  ImageFormat format = ImageFormat::Png;
+  /// Its name in `file_formats()`.
+  std::string format = "png";
   bool gzipped = false;
   std::shared_ptr<const ImageGeometry> geometry;
 };
@@ -53,11 +53,11 @@ struct ReadOptions {
   std::vector<std::string>* warnings = nullptr;
 };
 
-/// Reads PNG, JPEG, BMP, GIF, TIFF, NIfTI, NRRD or MetaImage. Throws InputError, naming the file, if it is damaged or
+/// Reads any of `file_formats()`, such as PNG, TIFF or NIfTI. Throws InputError, naming the file, if it is damaged or
 /// too large, has other dimensions than `dims`, or holds a value that is neither finite nor declared as no data.
 Image read_image(const std::filesystem::path& file, const ReadOptions& options = {});
 
-/// Writes PNG, TIFF, NIfTI, NRRD or MetaImage, as the extension says, with the geometry of `image.source`. The file
+/// Writes the format that the extension names, with the geometry of `image.source`. The file
 /// appears whole or not at all.
 void write_image(const std::filesystem::path& file, const Image& image);
 

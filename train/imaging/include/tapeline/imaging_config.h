@@ -11,15 +11,20 @@
 namespace tapeline {
 
 enum class ImageTaskKind { Segmentation, Regression, Instances };
-/// YAML spells `Fixed` as {mean, std, clip}.
-enum class Normalization { ZScore, Percentile, None, Dataset, Ct, ImageNet, Fixed };
+/// YAML spells `Fixed` as {mean, std, clip}, and a `ZScore` with a `least_std` as {least_std, background}.
+enum class Normalization { Auto, ZScore, Percentile, None, Dataset, Ct, ImageNet, Fixed };
 
 struct ChannelNormalization {
-  Normalization method = Normalization::ZScore;
+  Normalization method = Normalization::Auto;
   // For `Fixed` alone, in the files' units.
   double mean = 0;
   double std = 1;
   std::optional<std::array<double, 2>> clip;
+  /// For `ZScore`: a flatter image is scaled as if it had this deviation, and its mean moves towards `background`.
+  double least_std = 0;
+  double background = 0;
+  /// Whether black at the ends of a row is padding, and no part of the image.
+  bool border = false;
   bool operator==(const ChannelNormalization&) const = default;
 };
 
@@ -76,7 +81,8 @@ struct DataConfig {
   std::variant<double, Folders> val = 0.2;
   Shape patch;
   bool shuffle = true;
-  Normalization normalize = Normalization::ZScore;
+  /// One entry for all channels, or one for each.
+  std::vector<ChannelNormalization> normalize = {{}};
   TargetNormalization normalize_targets = TargetNormalization::Auto;
   std::vector<ClassEntry> classes;  ///< Empty for auto.
   std::optional<MaskValue> ignore;
@@ -88,8 +94,6 @@ struct DataConfig {
   std::vector<MaskValue> more_ignored;
   std::optional<int64_t> mask_channel;
   std::string group_by;
-  /// If not empty, it takes the place of `normalize`: one entry for all channels, or one for each.
-  std::vector<ChannelNormalization> normalize_channels;
   /// An empty list is `auto`.
   std::optional<std::vector<double>> spacing;
   Axes axes = Axes::Auto;

@@ -19,7 +19,7 @@ struct PredictOptions {
   std::string precision = "float32";
   /// A tile's size, for each axis or one for all. Without it, the largest that `memory_mib` allows.
   Shape tile;
-  /// For one image, its results and the work on it.
+  /// For one image, its result and the work on it. Probabilities come on top.
   int64_t memory_mib = 1536;
   /// Averages the model's outputs over the mirror images that its training used.
   bool average_flips = false;
@@ -31,6 +31,9 @@ struct PredictOptions {
   ScoresConfig scores;
   /// As a config's `portable_bits`: CUDA gives the CPU's very results.
   bool portable_bits = false;
+  /// Gives a result, with a warning, for an input that would be refused as unlike the training images: in its values,
+  /// its unit of length or its orientation.
+  bool accept_unlike = false;
 };
 
 /// The images have the input's size and geometry, and are ready for `write_image`.
@@ -39,7 +42,7 @@ struct Prediction {
   Image result;
   /// If asked for: float32, with a channel for each class.
   Image probabilities;
-  /// How the input is unlike the training images, in spacing, orientation or range of values.
+  /// What was assumed of the input or accepted in it, and what is amiss with the model.
   std::vector<std::string> warnings;
 };
 
@@ -73,13 +76,14 @@ class Predictor {
   Predictor& operator=(Predictor&&) noexcept;
 
   /// `image` is in its file's own units, as `read_image` gives it. A 2-D model takes a stack frame by frame.
+  /// Throws InputError for an image that is unlike the training images.
   Prediction predict(Image image);
   Prediction predict(const std::filesystem::path& file);
 
   /// Writes a result for each file, and each image in each folder, under its stem in `out`, and probability maps in
   /// `out`/probabilities. Gives the results' paths. Before it writes anything, it refuses inputs that share a stem or
   /// could be overwritten, and an `out` that holds the data of the model's run. It replaces only results that it wrote
-  /// itself. After a bad file it goes on, and throws BatchError at the end.
+  /// itself and that nobody has changed. After a bad file it goes on, and throws BatchError at the end.
   std::vector<std::filesystem::path> predict_files(const std::vector<std::filesystem::path>& inputs,
                                                    const std::filesystem::path& out,
                                                    Monitor& monitor = Monitor::silent());

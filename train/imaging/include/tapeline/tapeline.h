@@ -4,7 +4,7 @@
 
 #include <tapeline/core.h>
 #include <tapeline/data.h>
-#include <tapeline/image.h>
+#include <tapeline/formats.h>
 #include <tapeline/image_task.h>
 #include <tapeline/model_file.h>
 #include <tapeline/plugin.h>
