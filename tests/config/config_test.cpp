@@ -201,14 +201,16 @@ TEST(Config, DataKeysHaveSeveralFormsAndRoundTrip) {
     EXPECT_EQ(d.group_by, "[a-z]+");
     const std::array<double, 2> clip = {-1, 7};
     EXPECT_THAT(d.normalize, ElementsAre(ChannelNormalization{Normalization::Ct},
-                                                  ChannelNormalization{Normalization::Fixed, 1, 4, clip},
-                                                  ChannelNormalization{Normalization::Fixed, 2, 4, clip}));
+                                         ChannelNormalization{Normalization::Fixed, 1, 4, clip},
+                                         ChannelNormalization{Normalization::Fixed, 2, 4, clip}));
   }
   const DataConfig words = Config(validated(parse("  spacing: auto\n  nodata: null\n  normalize: ImageNet"))).data;
   EXPECT_TRUE(words.spacing == std::vector<double>() && !words.file_nodata && !words.nodata);
   EXPECT_THAT(words.normalize, ElementsAre(ChannelNormalization{Normalization::ImageNet}));
-  const DataConfig fitted = Config(validated(parse("  normalize: [auto, {least_std: 2, background: -1, border: true}]"))).data;
-  EXPECT_THAT(fitted.normalize, ElementsAre(ChannelNormalization(), ChannelNormalization{Normalization::ZScore, 0, 1, {}, 2, -1, true}));
+  const DataConfig fitted =
+      Config(validated(parse("  normalize: [auto, {least_std: 2, background: -1, border: true}]"))).data;
+  EXPECT_THAT(fitted.normalize,
+              ElementsAre(ChannelNormalization(), ChannelNormalization{Normalization::ZScore, 0, 1, {}, 2, -1, true}));
 }
 
 TEST(Config, ModelKeysAndGroupsRoundTrip) {

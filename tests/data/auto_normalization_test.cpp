@@ -45,7 +45,8 @@ TEST_F(AutoNormalization, ChipsOfOneClassKeepTheirClass) {
   EXPECT_THAT(seen(steps, scene(9, 16).first), Each(FloatNear(mixed.front(), 0.7)));
   EXPECT_THAT(seen(steps, scene(9, 0).first), Each(FloatNear(mixed.back(), 0.7)));
   for (const int rows : {0, 16}) EXPECT_THAT(steps.differences(scene(9, rows).first), IsEmpty());
-  for (const float gain : {0.004F, 0.5F, 16.0F}) EXPECT_THAT(steps.differences(scene(9, 4, gain).first), Not(IsEmpty()));
+  for (const float gain : {0.004F, 0.5F, 16.0F})
+    EXPECT_THAT(steps.differences(scene(9, 4, gain).first), Not(IsEmpty()));
 }
 
 TEST_F(AutoNormalization, MakesUpForGainAndLeavesAnEmptyFieldFlat) {
@@ -89,7 +90,8 @@ TEST_F(AutoNormalization, HounsfieldUnitsAreClipped) {
 TEST_F(AutoNormalization, ARestorationToAnotherBrightnessSeesItsInputsBrightness) {
   const auto is_scaled_alone = [&](const std::function<float(float)>& target_gain) {
     for (const int i : {1, 3, 10, 30})
-      add(fmt::format("{}.tif", i), scene(i, 4, static_cast<float>(i)).first, scene(0, 4, target_gain(static_cast<float>(i))).first);
+      add(fmt::format("{}.tif", i), scene(i, 4, static_cast<float>(i)).first,
+          scene(0, 4, target_gain(static_cast<float>(i))).first);
     return is_per_image(open({"data.task=regression"}).spec().steps.normalizer.channels[0].method);
   };
   EXPECT_FALSE(is_scaled_alone([](float gain) { return 10 * gain; }));

@@ -70,7 +70,8 @@ TEST_F(Files, WritersOfOneFileTakeTurns) {
   const auto write_often = [&](char letter) {
     for (int time = 0; time < 10; ++time) write_output(root / "f", std::string(1000 + time, letter));
   };
-  std::array others = {std::async(std::launch::async, write_often, 'a'), std::async(std::launch::async, write_often, 'b')};
+  std::array others = {std::async(std::launch::async, write_often, 'a'),
+                       std::async(std::launch::async, write_often, 'b')};
   write_often('c');
   for (auto& other : others) other.get();
   EXPECT_EQ(read_file(at("f")).size(), 1009);

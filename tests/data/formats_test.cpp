@@ -388,7 +388,8 @@ TEST_F(Formats, AnEnlargedImageIsWrittenOverTheSameBox) {
   header.srow_x[0] = -2;
   check(read_image(put("a.nii", nifti_of(header, std::vector<int16_t>{1, 2, 3, 4, 5, 6}))), ".nii");
   images::TiffTags tags;
-  for (const auto& [tag, numbers] : std::map<uint32_t, std::vector<double>>{{33550, {10, 10, 0}}, {33922, {1, 1, 0, 500, 400, 0}}})
+  for (const auto& [tag, numbers] :
+       std::map<uint32_t, std::vector<double>>{{33550, {10, 10, 0}}, {33922, {1, 1, 0, 500, 400, 0}}})
     tags.geo[tag].assign(reinterpret_cast<const char*>(numbers.data()), 8 * numbers.size());
   check(read_image(tiff("", {1, 2, 3, 1}, [&](TIFF* file) { images::write_geo_tags(file, tags); })), ".tif");
 }
@@ -426,7 +427,8 @@ TEST_F(Formats, ChannelsThatAreNoColoursGetAPageEach) {
   write_image(at("maps.tif"), maps);
   const images::TiffFile file = images::open_tiff(at("maps.tif"), "r");
   EXPECT_EQ(TIFFNumberOfDirectories(file.get()), 6);
-  EXPECT_THAT(read_file(at("maps.tif")), testing::AllOf(HasSubstr("channels=3"), HasSubstr("slices=2"), testing::Not(HasSubstr("images="))));
+  EXPECT_THAT(read_file(at("maps.tif")),
+              testing::AllOf(HasSubstr("channels=3"), HasSubstr("slices=2"), testing::Not(HasSubstr("images="))));
 }
 
 TEST_F(Formats, AFormatOfOnesOwnIsReadTurnedAndWritten) {

@@ -1,7 +1,7 @@
-// What the releases wrote and answered: "pictures" and "volumes" are of 0.1.0 (commit 94940c5), "calibrated" and "scans"
-// of 0.2.0 (commit 6763d72). These files are never written again. Each folder has generated data, a `run` that was
-// stopped after 20 of its 24 steps, that run's `predicted` results, and in whole.jsonl the metrics after it was resumed.
-// answers.txt is the output of released_program.cpp under 0.1.0.
+// What the releases wrote and answered: "pictures" and "volumes" are of 0.1.0 (commit 94940c5), "calibrated" and
+// "scans" of 0.2.0 (commit 6763d72). These files are never written again. Each folder has generated data, a `run` that
+// was stopped after 20 of its 24 steps, that run's `predicted` results, and in whole.jsonl the metrics after it was
+// resumed. answers.txt is the output of released_program.cpp under 0.1.0.
 
 #include <tapeline/tapeline.h>
 

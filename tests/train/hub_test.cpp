@@ -124,7 +124,8 @@ TEST_F(Hub, KeepsAMirrorsPasswordOutOfItsMessages) {
   const std::string address = std::string(std::getenv("HF_ENDPOINT")).substr(std::strlen("http://"));
   ::setenv("HF_ENDPOINT", ("http://me:secret@" + address).c_str(), 1);
   EXPECT_THAT([&] { fetch(kFile, recorder); },
-              testing::ThrowsMessage<InputError>(testing::AllOf(HasSubstr(address), HasSubstr("503"), testing::Not(HasSubstr("secret")))));
+              testing::ThrowsMessage<InputError>(
+                  testing::AllOf(HasSubstr(address), HasSubstr("503"), testing::Not(HasSubstr("secret")))));
 }
 
 TEST_F(Hub, ReplacesADamagedFileInTheCache) {

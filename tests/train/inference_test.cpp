@@ -291,7 +291,8 @@ TEST_F(Predicting, RefusesOtherUnitsUnlessTheyAreAccepted) {
   write_image(at("new/a.tif"), image);
   const Exit refused = command({"predict", folder, "new", "images/0.png", "--out", "out"});
   EXPECT_EQ(refused.status, 2);
-  EXPECT_THAT(refused.err, testing::AllOf(testing::HasSubstr("a.tif: its values"), testing::HasSubstr("--accept-unlike")));
+  EXPECT_THAT(refused.err,
+              testing::AllOf(testing::HasSubstr("a.tif: its values"), testing::HasSubstr("--accept-unlike")));
   EXPECT_THAT(list_images(root / "out"), testing::ElementsAre(root / "out/0.png"));
   EXPECT_THAT(Predictor(folder, {.accept_unlike = true}).predict(image).warnings,
               testing::ElementsAre(testing::HasSubstr("its values")));
@@ -306,9 +307,12 @@ TEST_F(Predicting, SaysThatARunIsUnfinished) {
 TEST_F(Predicting, GoesOnPastAnImageThatIsTooLargeForTheMemory) {
   Ensemble ensemble({run("run").folder / "model.safetensors"}, {});
   CaseLoop loop({{"huge", {"huge"}}, {"0", {root / "images/0.png"}}}, {}, Monitor::silent());
-  const auto read = [&](const CaseFiles& files) { return files.name == "huge" ? throw std::bad_alloc() : ensemble.read(files); };
+  const auto read = [&](const CaseFiles& files) {
+    return files.name == "huge" ? throw std::bad_alloc() : ensemble.read(files);
+  };
   size_t finished = 0;
-  loop.run(ensemble, read, [&](size_t index, const ModelCase&) { finished = index; }, 1);
+  loop.run(
+      ensemble, read, [&](size_t index, const ModelCase&) { finished = index; }, 1);
   EXPECT_EQ(finished, 1);
   EXPECT_THAT([&] { loop.fail_if_any({}); }, Refuses("huge: there is not enough memory"));
 }
@@ -318,7 +322,8 @@ TEST_F(Predicting, AVolumeModelTakesEachTimePointByItself) {
   Predictor predictor(run("run", {"model.dims=3", "data.patch=auto"}).folder, {.probabilities = true});
   const Image first = make_ball({8, 12, 12}, 0).first, second = make_ball({8, 12, 12}, 1).first;
   Image series{first.size, 2};  // NIfTI has channels where it has time.
-  for (size_t i = 0; i < first.values.size(); ++i) series.values.insert(series.values.end(), {first.values[i], second.values[i]});
+  for (size_t i = 0; i < first.values.size(); ++i)
+    series.values.insert(series.values.end(), {first.values[i], second.values[i]});
   write_image(at("cine.nii"), series);
   std::vector<float> expected = predictor.predict(first).probabilities.values;
   std::ranges::copy(predictor.predict(second).probabilities.values, std::back_inserter(expected));

@@ -113,9 +113,12 @@ TEST(Tiles, OverlapByWhatTheModelSees) {
 
 TEST(Tiles, OfAModelThatEnlargesAreThoseOfItsOutput) {
   struct Twice : Model {
-    Tensor forward(const Tensor& x) override { 
+    Tensor forward(const Tensor& x) override {
       const int64_t height = x.size(2), width = x.size(3);
-      return x.reshape({1, 1, height, 1, width, 1}).expand({1, 1, height, 2, width, 2}).reshape({1, 1, 2 * height, 2 * width}); }
+      return x.reshape({1, 1, height, 1, width, 1})
+          .expand({1, 1, height, 2, width, 2})
+          .reshape({1, 1, 2 * height, 2 * width});
+    }
   } model;
   Image image = make_ball({45, 51}, 0).first;
   set_grid(image, {Grid::Space::Local, {{{0, 0, 1}, {0, 3, 0}, {2, 0, 0}}}, {10, 20, 0}, "um"});

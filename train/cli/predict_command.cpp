@@ -1,8 +1,8 @@
 // `tapeline predict` and `tapeline eval`.
-#include <tapeline/predictor.h>
 #include <tapeline/check.h>
 #include <tapeline/config_table.h>
 #include <tapeline/plugin.h>
+#include <tapeline/predictor.h>
 
 #include <charconv>
 

@@ -152,8 +152,8 @@ bool is_consistent(const DataSpec& spec) {
          spec.learns_labels() == task_rules(spec.task).has_masks &&
          (!target.like_image || target.channels == spec.in_channels) &&
          is_consistent(spec.steps, spec.dims, spec.in_channels) && !spec.flips.empty() && spec.flips.size() <= 8 &&
-         spec.enlargement >= 1 && spec.enlargement <= 64 && (spec.patch.empty() || spec.patch.size() == spec.dims) && spec.flips[0] == 0 &&
-         std::ranges::all_of(spec.flips, is_flip);
+         spec.enlargement >= 1 && spec.enlargement <= 64 && (spec.patch.empty() || spec.patch.size() == spec.dims) &&
+         spec.flips[0] == 0 && std::ranges::all_of(spec.flips, is_flip);
 }
 
 }  // namespace
@@ -199,7 +199,7 @@ std::string DataSpec::to_text() const {
                      {"flips", flips},
                      {"patch", std::vector(patch.begin(), patch.end())},
                      {"whole_cases", whole_cases},
-{"enlargement", enlargement},
+                     {"enlargement", enlargement},
                      {"nodata", nodata_json(nodata)},
                      {"file_nodata", file_nodata},
                      {"channel_files", channel_files},

@@ -55,7 +55,9 @@ class Dataset {
 
   const DataSpec& spec() const { return spec_; }
   /// For a model that learns from patches of this size.
-  DataSpec spec(const Shape& patch, int64_t enlargement) const { return spec_.with_patch(patch, summary_.median, enlargement); }
+  DataSpec spec(const Shape& patch, int64_t enlargement) const {
+    return spec_.with_patch(patch, summary_.median, enlargement);
+  }
   const DataSummary& summary() const { return summary_; }
   const std::vector<DataFile>& files(Split split) const { return files_[static_cast<int>(split)]; }
   /// From the cache, which `data.cache_mib` bounds, or else from disk. A training example's targets are on

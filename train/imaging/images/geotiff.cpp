@@ -121,7 +121,9 @@ std::optional<Grid> map_grid(const TiffTags& tags) {
 void refine_geo_tags(TiffTags& tags, double down, double across) {
   const std::array factors = {across, down};
   // Where the coordinates count from the first pixel's centre, that moves.
-  const auto shift = [&](size_t axis) { return geo_key(tags, kRasterType) == kPixelIsPoint ? (factors[axis] - 1) / 2 : 0; };
+  const auto shift = [&](size_t axis) {
+    return geo_key(tags, kRasterType) == kPixelIsPoint ? (factors[axis] - 1) / 2 : 0;
+  };
   for (const uint32_t tag : {kPixelScale, kTiePoints, kTransformation}) {
     std::vector<double> values = values_of<double>(tags, tag);
     for (size_t i = 0; i < values.size(); ++i) {
@@ -130,7 +132,8 @@ void refine_geo_tags(TiffTags& tags, double down, double across) {
       if (tag == kTransformation && i % 4 < 2 && (i | 3) < values.size())
         values[i | 3] -= (values[i] /= factors[i % 4]) * shift(i % 4);
     }
-    if (!values.empty()) tags.geo[tag].assign(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
+    if (!values.empty())
+      tags.geo[tag].assign(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
   }
 }
 

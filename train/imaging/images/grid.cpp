@@ -196,7 +196,8 @@ void enlarge(Image& image, const std::array<int64_t, 3>& factors) {
   std::vector<float> values(image.pixels() * image.channels);
   for (int64_t i = 0; i < image.pixels(); ++i) {
     const int64_t line = i / image.size.back(), page = line / image.size[rank - 2] / factors[0];
-    const int64_t old = (page * rows + line % image.size[rank - 2] / factors[1]) * columns + i % image.size.back() / factors[2];
+    const int64_t old =
+        (page * rows + line % image.size[rank - 2] / factors[1]) * columns + i % image.size.back() / factors[2];
     std::copy_n(&image.values[old * image.channels], image.channels, &values[i * image.channels]);
   }
   image.values = std::move(values);

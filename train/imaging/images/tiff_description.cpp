@@ -301,7 +301,8 @@ TiffTags refined(TiffTags tags, const Grid::Vector& factors) {
     for (int axis = 0; axis < 3; ++axis) {
       if (key == std::string("PhysicalSize") + "ZYX"[axis] || (axis == 0 && key == "spacing"))
         text = fmt::format("{}", value / factors[axis]);
-      if (key == "zyx"[axis] + std::string("origin")) text = fmt::format("{}", value * factors[axis] + (factors[axis] - 1) / 2);
+      if (key == "zyx"[axis] + std::string("origin"))
+        text = fmt::format("{}", value * factors[axis] + (factors[axis] - 1) / 2);
     }
   }
   return tags;

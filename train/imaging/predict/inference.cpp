@@ -91,7 +91,8 @@ Tensor Inference::forward(const Tensor& tile) const {
   const NoGradScope no_grad;
   const AutocastScope autocast(options_.device.type, autocast_);
   const Tensor input = tile.movedim(-1, 1);
-  const Tensor output = model_->forward(spec_.enlargement == 1 ? input : avg_pool(input, {spec_.enlargement})).movedim(1, -1);
+  const Tensor output =
+      model_->forward(spec_.enlargement == 1 ? input : avg_pool(input, {spec_.enlargement})).movedim(1, -1);
   Shape expected = tile.shape();
   expected.back() = spec_.out_channels();
   TAPELINE_CHECK(output.shape() == expected, "the model gave {} where {} was expected, both channels-last",
@@ -124,8 +125,8 @@ const Inference::Cost& Inference::cost(const Shape& tile, int64_t batch) {
 const ReceptiveField& Inference::field(int axis) {
   std::optional<ReceptiveField>& known = fields_[axis];
   if (!known) {
-    known = measure_receptive_field([this](const Tensor& strip) { return forward(strip); },
-                                    strides_, axis, spec_.in_channels, options_.device);
+    known = measure_receptive_field([this](const Tensor& strip) { return forward(strip); }, strides_, axis,
+                                    spec_.in_channels, options_.device);
   }
   return *known;
 }

@@ -88,8 +88,8 @@ void ImageTask::prepare(Model& model) {
                      to_string(data.patch), to_string(strides));
   }
   if (std::ranges::any_of(data.patch, [&](int64_t side) { return side % enlargement() != 0; })) {
-    fail<InputError>("{}: the sides of {} must be multiples of {}, by which the model enlarges", config().where("data.patch"),
-                     to_string(data.patch), enlargement());
+    fail<InputError>("{}: the sides of {} must be multiples of {}, by which the model enlarges",
+                     config().where("data.patch"), to_string(data.patch), enlargement());
   }
   sampler_ = std::make_unique<Sampler>(*dataset, data, data.patch, *config().seed);
 }

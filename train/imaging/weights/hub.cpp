@@ -12,7 +12,6 @@
 
 #include <cstdlib>
 
-
 namespace tapeline {
 namespace {
 
