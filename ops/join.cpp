@@ -67,10 +67,9 @@ int cut_dim(const Tensor& x, const Options& options) {
 
 /// Parts of one size, but for a shorter last one.
 std::vector<double> even_sizes(double length, double size) {
-  TAPELINE_CHECK(size >= 1 || length == 0, "split: it cannot cut parts of size {}", size);
-  std::vector<double> sizes;
-  for (; length > size; length -= size) sizes.push_back(size);
-  sizes.push_back(length);
+  TAPELINE_CHECK(std::isfinite(size) && size >= (length == 0 ? 0 : 1), "split: it cannot cut parts of size {}", size);
+  std::vector<double> sizes(length == 0 ? 1 : static_cast<size_t>(std::ceil(length / size)), size);
+  sizes.back() = length - size * static_cast<double>(sizes.size() - 1);
   return sizes;
 }
 

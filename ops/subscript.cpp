@@ -41,7 +41,7 @@ struct Subscript {
     chosen = lines.shape();
     chosen.erase(dim);
     for (int i = 0; i < places.dim(); ++i) chosen.insert(dim + i, places.size(i));
-    places = where(isfinite(places), places, -1).to(DType::Int64).flatten();
+    places = places.flatten();
   }
 
   void add(const Tensor& x, int axis, const Tensor& index) {
@@ -49,10 +49,13 @@ struct Subscript {
                    to_string(x.shape()));
     const int64_t size = x.size(axis);
     const Tensor given = index.to(x.device()).to(DType::Int64);
-    const Tensor from_start = where(logical_and(lt(given, 0), ge(given, -size)), given + size, given);
-    // A look-up finds an index that is out of range, which the joined dimension would hide.
-    const Tensor checked = index_select(arange(size, DType::Float64, x.device()), 0, from_start.flatten());
-    places = (places.defined() ? Operand(places * size) : 0) + checked.reshape(index.shape());
+    const Tensor fits = logical_and(ge(given, -size), lt(given, size));
+    const Tensor from_start = where(logical_and(lt(given, 0), fits), given + size, given);
+    // The joined dimension would hide an index that is out of range. On the CPU this look-up fails for it, and on other
+    // devices the place stays negative.
+    const Tensor own =
+        index_select(arange(size, DType::Int64, x.device()), 0, from_start.flatten()).reshape(index.shape());
+    places = places.defined() ? where(logical_and(fits, ge(places, 0)), places * size + own, -1) : where(fits, own, -1);
     dims.push_back(axis);
   }
 

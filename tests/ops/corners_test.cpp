@@ -96,6 +96,7 @@ TEST(Pooling, CeilModeDividesByWhatLiesInThePaddedImage) {
   expect_all({{"padded", values(avg_pool(x, {3}, {2}, {1}, true)) == Values{3, 9, 6}},
               {"divisor", values(avg_pool(x, {3}, {3}, {0}, true, true, 2)) == Values{9, 6}},
               {"no window starts in the padding", max_pool(x, {2}, {5}, {1}, {1}, true).size(2) == 1},
+              {"global", values(adaptive_max_pool(cat({x, -x}, 1), {1}).indices) == Values{3, 0}},
               {"unpooled", values(max_unpool(maxima, places, {2}, {}, {0}, {5})) == Values{0, 6, 0, 12, 0}}});
 }
 
