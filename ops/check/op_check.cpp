@@ -170,6 +170,7 @@ class Differences {
       Arrays moved = inputs_;
       for (size_t i = 0; i < direction.size(); ++i) moved[input].values[i] += step * direction[i];
       const Array result = function_(moved);
+      TAPELINE_CHECK(result.shape == centre_.shape, "the result's shape changes with a small step of an input");
       double total = 0;
       for (size_t i = 0; i < result.values.size(); ++i)
         total += upstream_.values[i] * (result.values[i] - centre_.values[i]);

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +12,7 @@ import numpy as np
 from . import _core, dtypes
 from ._core import DType
 from .dtypes import Array
-from .errors import InputError
+from .errors import Error, InputError
 from .registry import Op, Operand, Options, call, engine_options, find_op, python_options
 from .tensors import Tensor
 
@@ -251,22 +251,36 @@ class SampleInput:
     requires_grad: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Checked:
     """A function under test, as the engine calls it."""
 
     function: Callable[..., Tensor]
     right: Callable[..., Array] | None = None
+    raised: BaseException | None = None
+
+    def _guarded(self, function: Any, inputs: Iterable[object]) -> Any:
+        """The engine lists any exception as a failure and goes on, so the user's own is kept for afterwards."""
+        self.raise_users_exception()
+        try:
+            return function(*inputs)
+        except BaseException as error:
+            self.raised = None if isinstance(error, Error) else error
+            raise
+
+    def raise_users_exception(self) -> None:
+        if self.raised is not None:
+            raise self.raised
 
     def call(self, inputs: list[Tensor]) -> Tensor:
-        result = self.function(*inputs)
+        result = self._guarded(self.function, inputs)
         if not isinstance(result, Tensor):
-            raise TypeError(f"the function to check must give one tensor, not {result!r}")
+            raise Error(f"the function to check must give one tensor, not {result!r}")
         return result
 
     def reference(self, inputs: list[tuple[list[int], list[float]]]) -> tuple[Sequence[int], list[float]]:
-        assert self.right is not None
-        result = np.asarray(self.right(*(np.reshape(values, shape) for shape, values in inputs)), np.float64)
+        arrays = [np.reshape(values, shape) for shape, values in inputs]
+        result = np.asarray(self._guarded(self.right, arrays), np.float64)
         return result.shape, result.ravel().tolist()
 
 
@@ -297,7 +311,8 @@ def check_op(
         device: Another device is compared with the CPU.
     """
     if samples is None:
-        arity = max(op.arity if isinstance(op, Op) else _count_inputs(op, {})[0], 1)
+        count, optional = (op.arity, 0) if isinstance(op, Op) else _count_inputs(op, {})
+        arity = max(count - optional, 1)
         shapes: list[Sequence[int]] = [(2, 3, 5, 7), (37,), (3, 0, 2)]
         samples = [[shape] * arity for shape in shapes]
         if isinstance(op, Op) and op.is_pointwise:
@@ -306,8 +321,10 @@ def check_op(
         [each if isinstance(each, SampleInput) else SampleInput(each, low, high) for each in one] for one in samples
     ]
     plain = [[(each.shape, each.low, each.high, each.dtype, each.requires_grad) for each in one] for one in made]
-    name = getattr(op, "__name__", "op")
-    return _core.check_op(name, _Checked(op, reference), plain, list(dtypes), differentiable, device)
+    checked = _Checked(op, reference)
+    failures = _core.check_op(getattr(op, "__name__", "op"), checked, plain, list(dtypes), differentiable, device)
+    checked.raise_users_exception()
+    return failures
 
 
 def gradcheck(

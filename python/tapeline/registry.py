@@ -19,6 +19,15 @@ if TYPE_CHECKING:
 Operand: TypeAlias = "Tensor | float"
 Options: TypeAlias = dict[str, Any]
 
+# The shapes of their results can depend on values.
+_READING_OPS = ("index", "index_put", "nonzero")
+
+
+class Reads:
+    """Counts the calls that may have looked at a tensor's values."""
+
+    count = 0
+
 
 def engine_options(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Options:
     """Keywords as the engine takes them. One number stands for a list where the default is one, and None for that."""
@@ -76,6 +85,8 @@ def call_all(name: str, inputs: Sequence[Any], options: Options, out: Tensor | N
         operands.append(value)
     if formula is not None:
         return [formula.apply(name, operands, options)]
+    if name in _READING_OPS:
+        Reads.count += 1
     results = _core.call(name, operands, options, out)
     return results if out is None else [out]
 

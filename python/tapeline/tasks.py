@@ -14,7 +14,8 @@ from .dtypes import Array, as_array, memory_of
 from .errors import InputError
 from .modules import Module, module_of, outermost_call
 from .monitors import PlainScores
-from .settings import autocast, random_scope, seeded_globals
+from .registry import Reads
+from .settings import autocast, in_dry_run, random_scope, seeded_globals
 from .tensors import Tensor, tensor
 
 
@@ -160,8 +161,15 @@ class TaskCode:
     ) -> list[tuple[str, Tensor]]:
         device_type, enabled, dtype, policies = precision
         module, check = module_of(model)
-        with outermost_call.under(partial(autocast, device_type, dtype, True, policies) if enabled else None):
-            terms = self._terms(module, dict(fields), step)
+        reads = Reads.count
+        try:
+            with outermost_call.under(partial(autocast, device_type, dtype, True, policies) if enabled else None):
+                terms = self._terms(module, dict(fields), step)
+        except Exception:
+            if not in_dry_run() or Reads.count == reads:
+                raise
+            # It may have failed on the zeros that a planning pass reads. The first step will tell.
+            terms = [("loss", parameter.sum()) for parameter in module.parameters()]
         check()
         return terms
 

@@ -18,7 +18,7 @@ from ._core import DType
 from .dtypes import Array
 from .errors import Error, InputError
 from .functional import Sizes, as_list
-from .registry import Operand, call
+from .registry import Operand, Reads, call
 
 if TYPE_CHECKING:
     from .custom_ops import Formula
@@ -108,6 +108,7 @@ class Tensor:
     def numpy(self) -> Array:
         """A copy of the values, in which bfloat16 becomes float32. `np.from_dlpack(x)` shares them instead."""
         stored = np.empty(self.shape, dtypes.stored_as(self.dtype))
+        Reads.count += 1
         _core.download(self, dtypes.memory_of(stored))
         return dtypes.from_bits(stored, self.dtype)
 
@@ -127,6 +128,7 @@ class Tensor:
     def __dlpack__(self, *, copy: Bool | None = None, **options: Any) -> Any:
         if self.device != "cpu":
             raise BufferError(f"only a tensor on the CPU shares its memory, and this one is on {self.device}")
+        Reads.count += 1
         return _core.lend(self.detach().clone() if copy else self).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[Int, Int]:

@@ -55,7 +55,11 @@ def test_check_op_finds_wrong_values_and_gradients() -> None:
     assert "gradient" in tl.check_op(op, lambda x: x**3, dtypes=[tl.float64])[0]
     assert tl.check_op(op, lambda x: x**2, differentiable=False)
     x = tl.tensor(values(3), requires_grad=True)
-    assert tl.gradcheck(op, [x]) and not tl.gradcheck(tl.tanh, [x])
+    assert tl.gradcheck(op, [x]) and not tl.gradcheck(tl.tanh, [x]) and not tl.check_op(tl.exp, np.exp)
+    with pytest.raises(RuntimeError, match="shape changes"):
+        tl.gradcheck(lambda x: x[x > 0], [tl.zeros(3, requires_grad=True)])
+    with pytest.raises(ZeroDivisionError):
+        tl.check_op(op, lambda x: x + 1 // 0)
 
 
 @pytest.mark.parametrize("formula", [lambda x: x if x > 0 else 0, lambda x: x.sum(), lambda x: x + tl.ones(1), np.exp])

@@ -224,6 +224,14 @@ def test_a_wrong_config_or_input_is_a_value_error(config: Any, objects: Any, mes
         tl.train(config, **objects)
 
 
+def test_a_loss_may_depend_on_values_that_the_planning_pass_lacks() -> None:
+    def loss(model: tl.Module, batch: tl.Tensor, step: int) -> Any:
+        result = model(batch)
+        return result[result != 0].max() * (1 / np.from_dlpack(batch).sum().item())
+
+    repeats(WITHOUT_MODEL, dataset=[np.ones(2)], loss=loss, model=lambda: tl.Linear(2, 1))
+
+
 def test_state_that_a_checkpoint_would_miss_is_refused() -> None:
     with pytest.raises(RuntimeError, match="'last'"):
         tl.train({}, dataset=[np.ones(2)], loss=total, model=lambda: Stateful(2, 1))
