@@ -24,14 +24,15 @@ Image make_image(const Shape& size, int64_t channels, std::span<const float> val
 
 std::unique_ptr<Predictor> make_predictor(const Path& model, const Device& device, Text precision, const Shape& tile,
                                           int64_t memory_mib, bool average_flips, bool probabilities,
-                                          bool portable_bits) {
+                                          bool portable_bits, bool accept_unlike) {
   return std::make_unique<Predictor>(model, PredictOptions{.device = device,
                                                            .precision = precision,
                                                            .tile = tile,
                                                            .memory_mib = memory_mib,
                                                            .average_flips = average_flips,
                                                            .probabilities = probabilities,
-                                                           .portable_bits = portable_bits});
+                                                           .portable_bits = portable_bits,
+                                                           .accept_unlike = accept_unlike});
 }
 
 auto parts_of(Prediction prediction) {

@@ -54,6 +54,7 @@ class Predictor:
         average_flips: Averages over the mirror images that training used.
         probabilities: Also gives each class's probability.
         portable_bits: On CUDA, gives the CPU's very results.
+        accept_unlike: Warns of an input that is unlike the training images, which is otherwise an `InputError`.
     """
 
     def __init__(
@@ -68,8 +69,10 @@ class Predictor:
         average_flips: bool = False,
         probabilities: bool = False,
         portable_bits: bool = False,
+        accept_unlike: bool = False,
     ) -> None:
         self._path, self._model, self._probabilities = Path(path).absolute(), model, probabilities
+        self._accept_unlike = accept_unlike
         with passing(model=model):
             self._predictor = _core.make_predictor(
                 os.fspath(path),
@@ -80,6 +83,7 @@ class Predictor:
                 average_flips,
                 probabilities,
                 portable_bits,
+                accept_unlike,
             )
         options = _model_options(self._path)
         self._dims, self._channels = int(options["dims"]), int(options["in_channels"])
@@ -116,7 +120,8 @@ class Predictor:
         Further keywords are that command's options, such as `objects="cells.csv"`.
         """
         paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        options = self._options | {"out": out, "probabilities": self._probabilities} | options
+        own = {"out": out, "probabilities": self._probabilities, "accept_unlike": self._accept_unlike}
+        options = self._options | own | options
         return commands.run("predict", [self._path, *paths], options, self._model, progress)
 
     def evaluate(

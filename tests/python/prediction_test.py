@@ -41,13 +41,20 @@ def test_an_array_is_predicted_as_its_file_is(model: Path) -> None:
         np.zeros((0, 4)),
         np.full((4, 4), np.nan),
         [["a"]],
-        np.ma.array(np.eye(4), mask=np.eye(4)),
+        np.ma.array(np.eye(4), mask=np.eye(4) > 0),
         np.ones((2,) * 5),
     ],
 )
 def test_what_is_no_image_is_a_value_error(model: Path, wrong: Any) -> None:
     with pytest.raises(ValueError):
         tl.Predictor(model).predict(wrong)
+
+
+def test_an_array_in_other_units_is_refused_unless_it_is_accepted() -> None:
+    run, image = tl.train(CONFIG, cases=cases()), scene(0)[0] * 1000.0
+    with pytest.raises(ValueError, match="unlike"):
+        tl.Predictor(run).predict(image)
+    assert tl.Predictor(run, accept_unlike=True).predict(image).warnings
 
 
 def test_colours_first_or_last_train_as_their_files() -> None:
