@@ -26,7 +26,7 @@ auto parsing(const std::string& rest, const Overrides& overrides = {}) {
 
 TEST(Config, OnlyTheTrainingDataIsRequired) {
   const Config config = parse("");
-  EXPECT_EQ(config.data.train.images, "/project/x/a");
+  EXPECT_EQ(config.data.train.images.at(0), "/project/x/a");
   EXPECT_EQ(config.data.train.targets, "/project/b");
   EXPECT_FALSE(config.seed);
   EXPECT_EQ(config.optimizer.options, Options({{"lr", 1e-3}}));
@@ -128,7 +128,7 @@ TEST(Config, OverridesMergeByKey) {
   EXPECT_EQ(config.loss[0].options, Options({{"gamma", 3}}));
   EXPECT_EQ(config.train.epochs, 2);
   EXPECT_THAT(unet(config).channels, ElementsAre(4, 8));
-  EXPECT_EQ(config.data.train.images, std::filesystem::current_path() / "my #1: x");
+  EXPECT_EQ(config.data.train.images.at(0), std::filesystem::current_path() / "my #1: x");
   EXPECT_EQ(config.data.train.targets, "/project/b");
   for (const char* wrong : {"seed", "=1", "a..b=1", "train.step=1", "model.channels=[1"})
     EXPECT_THAT(parsing("", {wrong}), Refuses("command line")) << wrong;
@@ -180,7 +180,7 @@ TEST(Config, ResolvedTextRoundTripsExactly) {
     const Config again = parse_config(to_yaml(config), "/elsewhere/config.yaml");
     EXPECT_EQ(again.data.threshold, config.data.threshold);
     EXPECT_EQ(again.data.classes, config.data.classes);
-    EXPECT_EQ(std::get<Folders>(again.data.val).images, "/project/x/q\"\\ \n#ü");
+    EXPECT_EQ(std::get<Folders>(again.data.val).images.at(0), "/project/x/q\"\\ \n#ü");
     EXPECT_EQ(to_yaml(again), to_yaml(config));
   }
 }
@@ -191,11 +191,10 @@ TEST(Config, DataKeysHaveSeveralFormsAndRoundTrip) {
       "  normalize: [CT, {mean: [1, 2], std: 4, clip: [-1, 7]}]\n  axes: stored\n  slices: yes\n  mask_channel: 0",
       {"data.train.images=['/{id}/a.png', '/{id}/b.png']", "data.train.scored={id}/*.gif", "data.group_by=[a-z]+"});
   for (const DataConfig& d : {given.data, Config(parse_config(to_yaml(given), "/elsewhere/config.yaml")).data}) {
-    EXPECT_EQ(d.train.images, "/{id}/a.png");
-    EXPECT_THAT(d.train.more_images, ElementsAre("/{id}/b.png"));
+    EXPECT_THAT(d.train.images, ElementsAre("/{id}/a.png", "/{id}/b.png"));
     EXPECT_EQ(d.train.scored, std::filesystem::current_path() / "{id}/*.gif");
-    EXPECT_EQ(d.classes.at(1), (ClassEntry{1, "b", {Color{1, 2, 3}}}));
-    EXPECT_TRUE(d.ignore == MaskValue(8) && d.more_ignored == std::vector{MaskValue(9)});
+    EXPECT_EQ(d.classes.at(1), (ClassEntry{{1, Color{1, 2, 3}}, "b"}));
+    EXPECT_TRUE((d.ignore == std::vector<MaskValue>{8, 9}));
     EXPECT_EQ(d.spacing, (std::vector{1.5, 1.5}));
     EXPECT_TRUE(std::isnan(d.nodata.value_or(0)) && d.axes == Axes::Stored && d.slices && d.mask_channel == 0);
     EXPECT_EQ(d.group_by, "[a-z]+");
@@ -250,7 +249,7 @@ TEST(Config, OneMadeInCodeIsCheckedToo) {
   Config config;
   config.data.train = {"a", "b"};
   config.optimizer = {{"sgd"}};
-  EXPECT_EQ(Config(validated(config)).data.train.images, std::filesystem::current_path() / "a");
+  EXPECT_EQ(Config(validated(config)).data.train.images.at(0), std::filesystem::current_path() / "a");
   EXPECT_EQ(validated(config).optimizer.options.number("lr"), 1e-3);
   config.optimizer.options.set("momentun", 0.9);
   EXPECT_THAT([&] { validated(config); }, Refuses("optimizer.momentun", "optimizer.momentum"));
@@ -283,7 +282,7 @@ TEST_F(ConfigFiles, ExtendsMergesMapsReplacesListsAndKeepsEachFilesFolder) {
       "data: {train: {images: i, targets: t}}\nmodel: {channels: [1, 2, 3], norm: group}\ntrain: {epochs: 3}");
   const Config config = load_config(
       put("b.yaml", "extends: base/a.yaml\nmodel: {channels: [9]}\ndata: {train: {targets: u}}\ntrain: {steps: 4}"));
-  EXPECT_EQ(config.data.train.images, root / "base/i");
+  EXPECT_EQ(config.data.train.images.at(0), root / "base/i");
   EXPECT_EQ(config.data.train.targets, root / "u");
   EXPECT_THAT(unet(config).channels, ElementsAre(9));
   EXPECT_THAT(config.where("model.norm"), testing::EndsWith("a.yaml:2: model.norm"));
@@ -293,7 +292,7 @@ TEST_F(ConfigFiles, ExtendsMergesMapsReplacesListsAndKeepsEachFilesFolder) {
 TEST_F(ConfigFiles, ExtendsMayGoSixteenFilesDeep) {
   put("0.yaml", "data: {train: {images: i, targets: t}}");
   for (int i = 1; i <= 17; ++i) put(std::to_string(i) + ".yaml", "extends: " + std::to_string(i - 1) + ".yaml");
-  EXPECT_EQ(Config(load_config(root / "16.yaml")).data.train.images, root / "i");
+  EXPECT_EQ(Config(load_config(root / "16.yaml")).data.train.images.at(0), root / "i");
   EXPECT_THAT([&] { load_config(root / "17.yaml"); }, Refuses("16 files deep"));
 }
 

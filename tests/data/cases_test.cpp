@@ -1,9 +1,5 @@
-// Finding cases, splitting them, and guessing their classes.
-#include <fmt/core.h>
-#include <tapeline/random.h>
-
+// Finding cases in folders and patterns.
 #include <fstream>
-#include <set>
 
 #include "tests/data/project.h"
 #include "train/imaging/data/listing.h"
@@ -38,8 +34,8 @@ class Layouts : public ScratchTest {
 
   std::vector<std::string> find(const std::vector<std::string>& images, const std::string& targets,
                                 const std::string& scored = "", bool masks = true) {
-    Folders folders{root / images[0], root / targets, {}, scored.empty() ? "" : root / scored};
-    for (size_t i = 1; i < images.size(); ++i) folders.more_images.push_back(root / images[i]);
+    Folders folders{{}, root / targets, scored.empty() ? "" : root / scored};
+    for (const std::string& source : images) folders.images.push_back(root / source);
     return described(find_cases(folders, findings = {}, masks, &channel_files));
   }
 
@@ -148,155 +144,6 @@ TEST_F(Layouts, SkippedFilesAreCountedAndNamed) {
   EXPECT_THAT(find({"i"}, "m/{id}.png"), testing::SizeIs(1));
   EXPECT_THAT(findings.problems, IsEmpty());
   EXPECT_THAT(findings.warnings, Contains(AllOf(HasSubstr("1 image"), HasSubstr("2.png"))));
-}
-
-TEST_F(Layouts, StraysInFormatsThatWereNotAlwaysReadAreSkipped) {
-  touch({"i/1.nii", "i/2.nii", "i/3.mha", "m/1.nii", "m/2.nii", "m/3.nrrd"});
-  EXPECT_THAT(find({"i"}, "m"), testing::SizeIs(3));
-  EXPECT_THAT(findings.warnings, IsEmpty());
-  std::filesystem::rename(at("m/3.nrrd"), at("m/preview.gif"));
-  std::filesystem::rename(at("i/3.mha"), at("i/1.mha"));
-  EXPECT_THAT(find({"i"}, "m"), testing::SizeIs(2));
-  EXPECT_THAT(findings.problems, IsEmpty());
-  EXPECT_THAT(findings.warnings, ElementsAre(AllOf(HasSubstr("1.mha"), HasSubstr("preview.gif"))));
-}
-
-class Cases : public ProjectTest {
- protected:
-  static Image texture(uint64_t seed, uint64_t noise_seed = 0) {
-    Image image = ramp({32, 32});
-    RandomStream random(seed, "texture"), noise(noise_seed, "noise");
-    for (float& value : image.values) value = static_cast<float>(random.below(200) + noise.below(20));
-    return image;
-  }
-
-  /// Squares within each other, the outermost first. The first is six pixels wide, and the others `width`.
-  static Image rings(const std::vector<std::vector<float>>& values, int width = 1,
-                     SampleType type = SampleType::UInt8) {
-    Image mask{{32, 32}, std::ssize(values[0]), {}, type};
-    for (int i = 0; i < 32 * 32; ++i) {
-      const int depth = std::min({i / 32, i % 32, 31 - i / 32, 31 - i % 32});
-      const std::vector<float>& value =
-          values[std::min<size_t>(depth < 6 ? 0 : 1 + (depth - 6) / width, values.size() - 1)];
-      mask.values.insert(mask.values.end(), value.begin(), value.end());
-    }
-    return mask;
-  }
-
-  std::vector<std::string> warnings(const Overrides& overrides = {}) const {
-    return open(overrides).summary().warnings;
-  }
-  std::vector<std::string> warnings_for(const Image& mask, const Overrides& overrides = {}) {
-    add("a.tif", texture(0), mask);
-    return warnings(overrides);
-  }
-  std::vector<int64_t> class_pixels(const Overrides& overrides) const {
-    const Dataset dataset = open(overrides);
-    EXPECT_EQ(DataSpec::from_text(dataset.spec().to_text()).classes, dataset.spec().classes);
-    return dataset.summary().class_pixels;
-  }
-};
-
-TEST_F(Cases, NearDuplicatesAcrossTheSplitAreWarnedOfAndGroupsStayTogether) {
-  for (int i = 0; i < 20; ++i) add(fmt::format("p{}_{}.png", i / 4, i % 4), texture(i / 4, i), rings({{0}, {1}}));
-  EXPECT_THAT(warnings({"data.val=0.2"}), ElementsAre(HasSubstr("data.group_by")));
-  const Dataset grouped = open({"data.val=0.4", "data.group_by=p([0-9])_"});
-  std::set<char> patients;
-  for (const DataFile& file : grouped.files(Split::Val)) patients.insert(file.name[1]);
-  EXPECT_EQ(grouped.files(Split::Val).size(), 8);
-  EXPECT_EQ(patients.size(), 2);
-  EXPECT_THAT(grouped.summary().warnings, IsEmpty());
-  EXPECT_THAT(opening({"data.group_by=p([0-3])"}), Refuses("data.group_by", "4 cases", "p4_0"));
-  EXPECT_THAT(opening({"data.group_by=p("}), Refuses("no regular expression"));
-  EXPECT_THAT(warnings({"data.group_by=p(.)", "data.val.images=" + at("images/p1_0.png").string(),
-                        "data.val.targets=" + at("masks/p1_0.png").string()}),
-              Contains(HasSubstr("share groups")));
-}
-
-TEST_F(Cases, AClassMissingFromValidationIsWarnedOf) {
-  for (int i = 0; i < 5; ++i) add(fmt::format("{}.png", i), texture(i), rings({{0}, {1}, {2}}));
-  const Dataset dataset = open({"data.val=0.2"});
-  EXPECT_THAT(dataset.summary().warnings, IsEmpty());
-  write_image(dataset.files(Split::Val)[0].targets[0], rings({{0}, {1}}));
-  EXPECT_THAT(warnings({"data.val=0.2"}), ElementsAre(HasSubstr("no validation mask has class 2")));
-}
-
-TEST_F(Cases, ValuesMayBeMerged) {
-  add_mask("a.png", row_of({0, 1, 2, 3, 4, 5}));
-  EXPECT_THAT(
-      class_pixels({"data.classes={background: 0, organ: {values: [1, 2, 3]}}", "data.ignore={values: [4, 5]}"}),
-      ElementsAre(1, 3));
-}
-
-TEST_F(Cases, SoftEdgesAreWarnedOfButThinClassesAreNot) {
-  EXPECT_THAT(warnings_for(rings({{0}, {64}, {191}, {255}})), ElementsAre(HasSubstr("data.threshold, such as 128")));
-  EXPECT_THAT(warnings({"data.threshold=128"}), IsEmpty());
-  EXPECT_THAT(warnings_for(rings({{0}, {85}, {170}, {255}}, 3)), IsEmpty());
-  EXPECT_THAT(warnings_for(rings({{0}, {128}, {255}})), IsEmpty());
-  EXPECT_THAT(warnings_for(rings({{0}, {1}, {2}, {3}})), IsEmpty());
-}
-
-TEST_F(Cases, AWhiteBackgroundIsWarnedOfAndMayBeListedFirst) {
-  EXPECT_THAT(warnings_for(rings({{255}, {0}})), ElementsAre(HasSubstr("data.classes: [255, 0]")));
-  EXPECT_THAT(warnings({"data.threshold=128"}), ElementsAre(HasSubstr("background")));
-  const Overrides swapped = {"data.threshold=128", "data.classes=[255, 0]"};
-  EXPECT_THAT(warnings(swapped), IsEmpty());
-  EXPECT_THAT(class_pixels(swapped), ElementsAre(624, 400));
-}
-
-TEST_F(Cases, NegativeAndScaledValuesAreWarnedOf) {
-  EXPECT_THAT(warnings_for(rings({{0}, {-1}, {1}}, 1, SampleType::Int16)), ElementsAre(HasSubstr("data.ignore: -1")));
-  EXPECT_THAT(warnings({"data.ignore=-1"}), IsEmpty());
-  EXPECT_THAT(warnings_for(rings({{0}, {1.004F}, {2}}, 1, SampleType::Float32)), IsEmpty());
-  add("b.tif", texture(1), rings({{0}, {127}, {255}}, 3));
-  EXPECT_THAT(warnings_for(rings({{0}, {85}, {170}, {255}}, 3)), ElementsAre(HasSubstr("scaled")));
-  EXPECT_THAT(warnings_for(rings({{0}, {255}})), IsEmpty());
-  add("b.tif", texture(1), rings({{0}, {65535}}, 1, SampleType::UInt16));
-  EXPECT_THAT(opening(), Refuses("marks with 255", "65535"));
-}
-
-TEST_F(Cases, LabelsInAnotherChannelGetAdvice) {
-  EXPECT_THAT(warnings_for(rings({{0, 0, 0}, {9, 1, 0}, {40, 1, 0}})), ElementsAre(HasSubstr("data.mask_channel: 1")));
-  EXPECT_THAT(class_pixels({"data.mask_channel=1"}), ElementsAre(624, 400));
-  add("a.tif", texture(0), rings({{0, 0}, {0, 1}}));
-  EXPECT_THAT(opening(), Refuses("2 channels", "data.mask_channel"));
-  EXPECT_THAT(opening({"data.mask_channel=2"}), Refuses("counted from 0"));
-
-  std::filesystem::remove(at("masks/a.tif"));
-  const auto write_rgba = [&](const Image& mask) {
-    stbi_write_png(at("masks/a.png").c_str(), 32, 32, 4,
-                   std::vector<uint8_t>(mask.values.begin(), mask.values.end()).data(), 0);
-  };
-  write_rgba(rings({{0, 0, 0, 0}, {0, 0, 0, 255}}));
-  EXPECT_THAT(opening(), Refuses("data.mask_channel: 3"));
-  EXPECT_THAT(class_pixels({"data.mask_channel=3"}), ElementsAre(624, 400));
-  write_rgba(rings({{0, 0, 0, 0}, {0, 0, 0, 255}, {255, 0, 0, 255}}));
-  EXPECT_THAT(warnings(), ElementsAre(HasSubstr("data.mask_channel: 3")));
-  write_rgba(rings({{0, 0, 0, 0}, {255, 0, 0, 255}}));
-  EXPECT_THAT(warnings(), IsEmpty());
-}
-
-TEST_F(Cases, AMaskThatDeclaresItsBackgroundAsNoDataGetsAdvice) {
-  Image mask = rings({{0}, {1}, {2}}, 4);
-  mask.nodata = 0;
-  EXPECT_THAT(warnings_for(mask), Contains(HasSubstr("data.nodata: null")));
-  EXPECT_THAT(class_pixels({"data.nodata=null"}), testing::SizeIs(3));
-}
-
-TEST_F(Cases, SegmentsNameTheirClassesAndMustAgree) {
-  const auto add_segments = [&](const std::string& stem, const char* first, const char* second) {
-    write_image(at("images/" + stem + ".nrrd"), ramp({1, 3}));
-    put("masks/" + stem + ".seg.nrrd",
-        fmt::format("NRRD0004\ntype: uchar\ndimension: 2\nsizes: 3 1\nencoding: "
-                    "text\nSegment0_ID:=a\nSegment0_LabelValue:=1\nSegment0_Name:={}\n"
-                    "Segment1_ID:=b\nSegment1_LabelValue:=2\nSegment1_Name:={}\n\n0 1 2\n",
-                    first, second));
-  };
-  add_segments("a", "liver", "spleen");
-  EXPECT_EQ(open().spec().classes.name(2), "spleen");
-  add_segments("b", "spleen", "liver");
-  EXPECT_THAT(opening(), Refuses("'liver' is 1", "b.seg.nrrd"));
-  EXPECT_THAT(warnings({"data.classes=[0, 1, 2]"}), Contains(HasSubstr("'liver' is 1")));
 }
 
 }  // namespace

@@ -12,6 +12,8 @@ using testing::FloatNear;
 using testing::HasSubstr;
 using testing::Pointwise;
 
+const std::vector<std::string> kRampAsMask = {"data.threshold=1", "data.classes=[0, 255]"};
+
 class Data : public ProjectTest {
  protected:
   std::vector<int16_t> labels(const Overrides& overrides = {}, int64_t index = 0) const {
@@ -75,7 +77,7 @@ TEST_F(Data, Masks0And255AreTwoClassesAndResultsCarryThem) {
   EXPECT_THAT(labels(), ElementsAre(0, 1, 0));
   EXPECT_THAT(labels({"model.out_channels=2"}), ElementsAre(0, 1, 0));
   EXPECT_THAT(open().summary().class_pixels, ElementsAre(2, 1));
-  EXPECT_THAT(open().summary().notes, Contains(HasSubstr("255 -> 1")));
+  EXPECT_THAT(open().summary().notes, Contains(HasSubstr("0, 255 become the classes 0 to 1")));
   EXPECT_THAT(written({1, 0}).values, ElementsAre(255, 0));
   EXPECT_THAT(opening({"model.out_channels=3"}), Refuses("model.out_channels is 3", "2 classes"));
   EXPECT_THAT(opening({"loss.cross_entropy.class_weights=[1, 2, 3]"}), Refuses("3 weights"));
@@ -87,7 +89,7 @@ TEST_F(Data, PaletteMasksGiveIndicesNotGrey) {
   EXPECT_THAT(labels(), ElementsAre(0, 1, 2));
   EXPECT_EQ(written({2, 1}).palette, palette);
   add_mask("b.png", with_palette({0, 1, 2}, {palette[0], palette[2], palette[1]}));
-  EXPECT_THAT(opening(), Refuses("palettes", "a.png", "b.png", "data.classes"));
+  EXPECT_THAT(opening(), Refuses("palette of b.png", "data.classes=[[0, 9, 0], [128, 0, 0], [200, 200, 200]]"));
   EXPECT_THAT(labels({"data.classes=[[200, 200, 200], [128, 0, 0], [0, 9, 0]]"}, 1), ElementsAre(0, 2, 1));
 }
 
@@ -112,26 +114,32 @@ TEST_F(Data, DoubtfulGuessesAreRefusedWithAdvice) {
   EXPECT_THAT(opening(), Refuses("masks", "only the value 0"));
   add_mask("a.png", row_of({0, 1}));
   add_mask("b.png", row_of({0, 255}));
-  EXPECT_THAT(opening(), Refuses("a.png", "b.png", "data.threshold: 1"));
+  EXPECT_THAT(opening(), Refuses("a.png", "b.png", "data.threshold=1"));
   EXPECT_THAT(labels({"data.threshold=1"}, 1), ElementsAre(0, 1));
   EXPECT_THAT(written({0, 1}, {"data.threshold=1"}).values, ElementsAre(0, 255));
   EXPECT_THAT(opening({"data.threshold=256"}), Refuses("one side"));
-  add_mask("b.png", ramp({1, 65}));
-  EXPECT_THAT(opening(), Refuses("more than 64", "data.threshold"));
-  std::filesystem::remove(at("masks/b.png"));
-  put("masks/b.jpg", jpeg_of(ramp({1, 65})));
-  EXPECT_THAT(opening(), Refuses("b.jpg", "JPEG", "data.threshold"));
 }
 
-TEST_F(Data, LikelyIgnoreValuesAndInstanceIdsAreWarnedOf) {
-  add_mask("a.png", row_of({0, 1, 255}));
-  EXPECT_THAT(open().summary().warnings, ElementsAre(HasSubstr("data.ignore: 255")));
-  EXPECT_THAT(labels({"data.ignore=255"}), ElementsAre(0, 1, kIgnoredLabel));
-  EXPECT_THAT(labels({"data.ignore=255", "data.threshold=1"}), ElementsAre(0, 1, kIgnoredLabel));
-  EXPECT_EQ(open({"data.ignore=255"}).summary().ignored_pixels, 1);
-  add_mask("a.png", ramp({1, 9}));
-  add_mask("b.png", ramp({1, 4}));
-  EXPECT_THAT(open().summary().warnings, ElementsAre(HasSubstr("instance ids")));
+TEST_F(Data, ValuesMayBeMergedOrIgnored) {
+  add_mask("a.png", row_of({0, 1, 2, 254, 255}));
+  EXPECT_THAT(labels({"data.classes={background: 0, organ: {values: [1, 2]}}", "data.ignore={values: [254, 255]}"}),
+              ElementsAre(0, 1, 1, kIgnoredLabel, kIgnoredLabel));
+  EXPECT_THAT(labels({"data.ignore=255", "data.threshold=1"}), ElementsAre(0, 1, 1, 1, kIgnoredLabel));
+  EXPECT_EQ(open({"data.ignore={values: [254, 255]}"}).summary().ignored_pixels, 2);
+}
+
+TEST_F(Data, ClassesThatShareValuesAreSetsOfBits) {
+  add_mask("a.png", row_of({0, 1, 2, 4}));
+  const Overrides regions = {"data.classes={none: 0, whole: {values: [1, 2, 4]}, core: {values: [2, 4]}, rim: 4}"};
+  EXPECT_THAT(labels(regions), ElementsAre(0, 0b001, 0b011, 0b111));
+  EXPECT_THAT(written({0b111, 0b011, 0b001}, regions).values, ElementsAre(4, 2, 1));
+  // The second pixel's own classes, a rim outside the core, are those of no value.
+  ModelOutput output{.labels = {0, 0}, .values = std::vector<float>(6)};
+  task_definition(ImageTaskKind::Segmentation)
+      .decode(std::vector<float>{1, 0, -1, 1, -1, 3}, 0, open(regions).spec(), output);
+  EXPECT_THAT(output.labels, ElementsAre(0b001, 0b111));
+  EXPECT_EQ(output.values[1], 0.5);
+  EXPECT_THAT(opening({"data.classes=[{values: [0, 1]}, 1]"}), Refuses("has 1 twice"));
 }
 
 TEST_F(Data, SixteenBitsAreKeptAndNormalised) {
@@ -192,16 +200,16 @@ TEST_F(Data, TheHeldOutShareIsTheSameForEverySeed) {
 
 TEST_F(Data, AutoPatchFitsMixedAndOddSizesToTheStride) {
   for (const int64_t side : {3, 45, 700}) add(std::to_string(side) + ".png", ramp({side, 3}), ramp({side, 3}));
-  const Dataset dataset = open({"data.threshold=1"});
+  const Dataset dataset = open(kRampAsMask);
   EXPECT_EQ(dataset.summary().largest, Shape({700, 3}));
   EXPECT_EQ(dataset.auto_patch(16), Shape({48, 32}));
   for (const char* name : {"3.png", "45.png"}) add_mask(name, ramp({300, 700}));
-  EXPECT_EQ(open({"data.threshold=1"}).auto_patch(16), Shape({256, 256}));
+  EXPECT_EQ(open(kRampAsMask).auto_patch(16), Shape({256, 256}));
 }
 
 TEST_F(Data, TheCacheIsBoundedAndNoticesChangedFiles) {
   for (const char* name : {"a.png", "b.png", "c.png"}) add_mask(name, ramp({400, 400}));
-  const Dataset dataset = open({"data.cache_mib=1", "data.threshold=1"});
+  const Dataset dataset = open({"data.cache_mib=1", kRampAsMask[0], kRampAsMask[1]});
   std::vector<std::weak_ptr<const Example>> seen(3);
   for (int i = 0; i < 3; ++i) seen[i] = dataset.example(Split::Train, i);
   EXPECT_THAT((std::array{seen[0].expired(), seen[1].expired()}), ElementsAre(false, true));
@@ -226,6 +234,16 @@ TEST_F(Data, RegressionResultsHaveTheTargetsUnitsAndType) {
     write_image(at("out" + result_extension(result)), result);
     EXPECT_THAT(read_image(at("out.png")).values, ElementsAre(50000, 50001, 50002, 50003));
   }
+}
+
+TEST_F(Data, WithoutTargetsEachImageIsItsOwn) {
+  write_image(at("images/a.png"), ramp({2, 2}));
+  Config own = config({"data.task=regression", "data.normalize_targets=like_image"});
+  own.data.train.targets.clear();
+  own.data.has_targets = false;
+  const auto example = load(own).example(Split::Train, 0);
+  EXPECT_EQ(example->targets.size(), 4);
+  EXPECT_EQ(example->targets, example->image.values);
 }
 
 TEST(DataSpec, DamagedTextIsRefused) {

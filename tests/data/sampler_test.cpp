@@ -118,7 +118,8 @@ TEST_F(Sampling, WarpsMoveImageAndTargetTogether) {
 
 TEST_F(Sampling, RotationAndZoomStayWithinTheirAmounts) {
   add("a.tif", ramp({41, 41}, 1, SampleType::Float32), ramp({41, 41}));
-  const Patches batch = draw({41, 41}, {"data.augment={rotate: 30, scale: 0.25}", "data.threshold=1"}, 60);
+  const Patches batch =
+      draw({41, 41}, {"data.augment={rotate: 30, scale: 0.25}", "data.threshold=1", "data.classes=[0, 255]"}, 60);
   std::set<double> angles, zooms;
   for (int64_t i = 0; i < 60; ++i) {
     // The ramp rises by 41 down and 1 across, so the slopes at the centre give the matrix.

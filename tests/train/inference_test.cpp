@@ -10,6 +10,7 @@
 #include "tests/train/project.h"
 #include "train/imaging/predict/case_loop.h"
 #include "train/imaging/predict/inference.h"
+#include "train/imaging/tasks/scorer.h"
 
 namespace tapeline {
 namespace {
@@ -18,23 +19,25 @@ using Predicting = Project;
 
 TEST(Scores, CountFalsePositivesAndLeaveOutBothEmpty) {
   const DataSpec spec = segmentation_spec(3);
-  const TaskDefinition& task = task_definition(spec.task);
-  const auto score = [&](std::vector<int16_t> truth, std::vector<int16_t> predicted) {
-    return task.score({.labels = std::move(predicted)}, spec, {.labels = std::move(truth)});
+  const auto scores = [&](const std::vector<std::array<std::vector<int16_t>, 2>>& cases) {
+    Scorer scorer(spec, {}, false);
+    char name = 'a';
+    for (const auto& [truth, predicted] : cases)
+      scorer.add({name++}, {.labels = predicted}, {.labels = truth, .route = Route::unchanged({1, std::ssize(truth)})});
+    return scorer.finish(Monitor::silent());
   };
-  const std::vector images = {score({1, 1, 1, 0, kIgnoredLabel}, {1, 0, 0, 0, 2}), score({0, 0}, {1, 0}),
-                              score({0, 0}, {0, 0})};
-  const Evaluation evaluation{task.summarize(images, spec), images};
+  const Evaluation evaluation =
+      scores({{{{1, 1, 1, 0, kIgnoredLabel}, {1, 0, 0, 0, 2}}}, {{{0, 0}, {1, 0}}}, {{{0, 0}, {0, 0}}}});
   EXPECT_EQ(evaluation.images[0].score, 0.5);
   EXPECT_EQ(evaluation.images[1].score, 0);
   EXPECT_EQ(evaluation.images[2].score, std::nullopt);
-  EXPECT_EQ(evaluation.classes[1].dice, 0.25);
-  EXPECT_EQ(evaluation.classes[1].iou, 1.0 / 6);
+  EXPECT_EQ(evaluation.classes[1].all.find("dice").value, 0.25);
+  EXPECT_EQ(evaluation.classes[1].all.find("iou").value, 1.0 / 6);
   EXPECT_EQ(evaluation.classes[1].pooled_dice, 0.4);
   EXPECT_EQ(evaluation.classes[1].both_empty, 1);
-  EXPECT_EQ(evaluation.classes[2].dice, std::nullopt);
+  EXPECT_EQ(evaluation.classes[2].all.find("dice").value, std::nullopt);
   EXPECT_EQ(evaluation.score, 0.25);
-  EXPECT_EQ(task.summarize({score({0}, {0})}, spec).score, 1);
+  EXPECT_EQ(scores({{{{0}, {0}}}}).score, 1);
 }
 
 TEST(Scores, PsnrIsOfWhatTheFileWouldHold) {

@@ -9,7 +9,7 @@
 #include "train/imaging/data/dataset.h"
 #include "train/imaging/images/formats.h"
 #include "train/imaging/predict/object_table.h"
-#include "train/imaging/scores/objects.h"
+#include "train/imaging/scores/measures.h"
 #include "train/imaging/tasks/instance_shapes.h"
 #include "train/imaging/tasks/task.h"
 
@@ -49,7 +49,7 @@ std::pair<Image, Image> make_cluster(const Shape& size, int index) {
 }
 
 double f1(const Image& predicted, const Image& truth) {
-  return score_objects(read_objects(predicted, {}), read_objects(truth, {})).score.value_or(-1);
+  return object_scores(count_objects(read_objects(predicted, {}), read_objects(truth, {})))[0].value.value_or(-1);
 }
 
 std::vector<int32_t> through_classes(const std::vector<int32_t>& objects, const PixelGrid& grid) {
@@ -62,7 +62,7 @@ TEST(InstanceShapes, TouchingObjectsComeBackApart) {
   for (const Shape& size : {Shape{40, 60}, Shape{14, 30, 40}}) {
     const std::vector<int32_t> truth = read_objects(make_cluster(size, 0).second, {});
     const std::vector<int32_t> found = through_classes(truth, {as_volume(size), {1, 1, 1}, true});
-    EXPECT_EQ(score_objects(found, truth).score, 1.0);
+    EXPECT_EQ(object_scores(count_objects(found, truth))[0].value, 1.0);
     EXPECT_TRUE(std::ranges::equal(found, truth, [](int32_t a, int32_t b) { return (a > 0) == (b > 0); }));
   }
 }
@@ -88,7 +88,7 @@ TEST(InstanceShapes, ReadsIdsColoursAndBinaryMasks) {
   EXPECT_THAT(read_objects({{1, 3}, 3, {9, 0, 0, 0, 9, 0, 0, 0, 0}}, {}), ElementsAre(1, 2, 0));
   EXPECT_THAT(read_objects({{1, 4}, 1, {255, 255, 0, 255}}, {}), ElementsAre(1, 1, 0, 2));
   EXPECT_THAT([] { read_objects({{1, 2}, 1, {1, -1}}, {}); }, Refuses("-1", "data.ignore"));
-  EXPECT_THAT([] { read_objects({{1, 2}, 1, {1, 3e7}}, {}); }, Refuses("16777215"));
+  EXPECT_THAT([] { read_objects({{1, 2}, 1, {1, 3e7}}, {}); }, Refuses("not a label"));
 }
 
 TEST(InstanceShapes, EachFrameOfATimeSeriesHasItsOwnObjects) {

@@ -90,9 +90,9 @@ TEST_F(Keeping, PathsAndNamesNeedNotBeUtf8) {
                                                     .string(),
                          "data.classes={a: 0, n\xe9: 255}"};
   const fs::path folder = run("r\xfcn", latin, {.stop_after = 2}).folder;
-  EXPECT_EQ(Config(load_config(folder)).data.train.images, root /
-                                                               "donn\xe9"
-                                                               "es");
+  EXPECT_EQ(Config(load_config(folder)).data.train.images.at(0), root /
+                                                                     "donn\xe9"
+                                                                     "es");
   EXPECT_EQ(train(load_config(folder), {.out = folder, .resume = true}).step, 6);
   EXPECT_EQ(verify_run(folder).difference, "");
 }

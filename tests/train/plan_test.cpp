@@ -2,7 +2,6 @@
 #include "tests/train/project.h"
 #include "train/imaging/data/dataset.h"
 #include "train/imaging/plan/facts.h"
-#include "train/imaging/plan/layout.h"
 #include "train/imaging/tasks/task.h"
 
 namespace tapeline::plan {
@@ -13,25 +12,6 @@ using testing::HasSubstr;
 
 class Plan : public Project {
  protected:
-  /// The training images and targets, and then those for validation, that are found among these files.
-  Strings found_in(const Strings& files, const Strings& given = {}) const {
-    fs::remove_all(root / "set");
-    for (const std::string& file : files) put("set/" + file, "");
-    Draft draft(given);
-    choose_folders(root / "set", draft, Monitor::silent());
-    const DataConfig data = draft.config().data;
-    Strings found = {data.train.images, data.train.targets};
-    if (const auto* val = std::get_if<Folders>(&data.val)) found = found + Strings{val->images, val->targets};
-    for (std::string& path : found) path = fs::path(path).lexically_relative(root / "set");
-    return found;
-  }
-
-  std::map<std::string, std::string> described(const std::string& json) {
-    Draft draft({"data.train={images: a, targets: b}"});
-    channels = read_dataset_json(put("dataset.json", json), draft);
-    return flatten(parse_config(draft.text(root), root / "config.yaml"));
-  }
-
   /// For masks whose value is `value(case, y, x)`.
   void write_masks(const std::function<int64_t(int64_t, int64_t, int64_t)>& value) const {
     int64_t index = 0;
@@ -42,85 +22,30 @@ class Plan : public Project {
     });
   }
 
-  Config guessed(const Strings& given = {}) const {
-    Draft draft(given);
-    choose_folders(root, draft, Monitor::silent());
-    choose_task(draft, false);
-    return draft.config();
-  }
-
   Facts facts() const {
-    const Config own = guessed();
+    const Config own = config();
     return gather_facts(Dataset(own, task_definition(own.data.task), 1), own);
   }
 
-  Strings channels;
+  Config planned(const Strings& given = {}) const {
+    fs::remove(root / "planned.yaml");
+    const Exit exit = command(Strings{"plan", ".", "--minutes", "0.001", "--out", "planned.yaml"} + given);
+    EXPECT_EQ(exit.status, 0) << exit.err;
+    return load_config(root / "planned.yaml");
+  }
 };
 
-TEST_F(Plan, FindsFoldersByTheirNames) {
-  EXPECT_THAT(found_in({"imagesTr/a.png", "imagesTs/a.png", "labelsTr/a.png"}), ElementsAre("imagesTr", "labelsTr"));
-  EXPECT_THAT(found_in({"train/Images/a.png", "train/GT/a.png", "val/Images/a.png", "val/GT/a.png", "test/GT/a.png"}),
-              ElementsAre("train/Images", "train/GT", "val/Images", "val/GT"));
-  EXPECT_THAT(found_in({"images/training/a.png", "annotations/training/a.png"}),
-              ElementsAre("images/training", "annotations/training"));
-  EXPECT_THAT(found_in({"train/a.png", "train_masks/a.png"}), ElementsAre("train", "train_masks"));
-  EXPECT_THAT(found_in({"images/a.png", "mask/a.png", "1st_manual/a.png"}), ElementsAre("images", "1st_manual"));
-  EXPECT_THAT(found_in({"a/images/a.png", "a/masks/1.png", "b/images/b.png", "b/masks/1.png"}),
-              ElementsAre("{id}/images/*", "{id}/masks/*"));
-  EXPECT_THAT(found_in({"a.png", "a_mask.png"}), ElementsAre(".", "."));
-  EXPECT_THAT(found_in({"images/a.png", "labels/a.txt", "masks/a.png", "predicted_labels/a.png"}),
-              ElementsAre("images", "masks"));
-  EXPECT_THAT(found_in({"train_val/images/a.png", "train_val/masks/a.png"}),
-              ElementsAre("train_val/images", "train_val/masks"));
-  const Strings each = {"train_1/images/a.png", "train_1/masks/a.png", "train_2/images/a.png", "train_2/masks/a.png"};
-  EXPECT_THAT(found_in(each), ElementsAre("{id}/images/*", "{id}/masks/*"));
-  EXPECT_THAT([&] { found_in(each + Strings{"test_1/images/a.png", "test_1/masks/a.png"}); }, Refuses("usual names"));
-  const Strings both = {"images/a.png", "masks/a.png", "instances/a.png"};
-  EXPECT_THAT(found_in(both), ElementsAre("images", "masks"));
-  EXPECT_THAT(found_in(both, {"data.task=instances"}), ElementsAre("images", "instances"));
-  EXPECT_THAT([&] { found_in({"one/a.png", "two/a.png"}); }, Refuses("usual names", "data.train.images="));
-}
-
-TEST_F(Plan, ReadsBothKindsOfDatasetJson) {
-  auto settings =
-      described(R"({"modality": {"1": "ADC", "0": "CT"}, "labels": {"0": "bg", "10": "a: #b", "2": "=c"}})");
-  EXPECT_THAT(channels, ElementsAre("CT", "ADC"));
-  EXPECT_EQ(settings["data.classes"], R"({bg: 0, "=c": 2, "a: #b": 10})");
-
-  settings = described(R"({"channel_names": {"0": "T1"}, "labels":
-      {"background": 0, "whole": [1, 2, 3, 4], "core": [2, 3, 4], "enhancing": "3", "ignore": 5}})");
-  EXPECT_EQ(settings["data.classes"],
-            R"({background: 0, "rest of whole": 1, "rest of core": {values: [2, 4]}, enhancing: 3})");
-  EXPECT_EQ(settings["data.ignore"], "5");
-
-  EXPECT_THAT([&] { described("{"); }, Refuses("dataset.json"));
-  EXPECT_THAT([&] { described(R"({"labels": {"a": 0.5}})"); }, Refuses("dataset.json", "0.5"));
-}
-
-TEST_F(Plan, TellsTheTaskFromTheTargets) {
-  EXPECT_EQ(guessed().data.task, ImageTaskKind::Segmentation);
-  write_masks([](int64_t, int64_t y, int64_t) { return y / 4; });
-  EXPECT_EQ(guessed().data.task, ImageTaskKind::Segmentation);
-  write_masks([](int64_t index, int64_t y, int64_t) { return y / 2 <= 4 + index ? y / 2 : 0; });
-  EXPECT_EQ(guessed().data.task, ImageTaskKind::Instances);
-  EXPECT_EQ(guessed({"data.task=segmentation"}).data.task, ImageTaskKind::Segmentation);
-  const Strings unnamed = {"data.train.targets=" + (root / "b").string()};
-  fs::create_directory_symlink(root / "masks", root / "b");
-  write_masks([](int64_t, int64_t y, int64_t x) { return (37 * x + 11 * y) % 200; });
-  EXPECT_EQ(guessed(unnamed).data.task, ImageTaskKind::Regression);
-  EXPECT_EQ(guessed().data.task, ImageTaskKind::Segmentation);
-  write_masks([](int64_t index, int64_t y, int64_t x) { return (x + y * (2 + index)) / 4; });
-  EXPECT_EQ(guessed(unnamed).data.task, ImageTaskKind::Regression);
-  write_masks([](int64_t, int64_t y, int64_t x) { return y > 20 ? 255 : x + y == 0 ? 3 : 0; });
-  EXPECT_FALSE(guessed().data.ignore);
-  write_masks([](int64_t index, int64_t y, int64_t x) { return x < 12 ? 255 : x < 14 ? 3 * y + 9 * x + index : 0; });
-  EXPECT_EQ(guessed().data.threshold, 127.5);
-  write_masks([](int64_t, int64_t y, int64_t) { return y == 0 ? 255 : y / 12; });
-  EXPECT_EQ(guessed().data.ignore, MaskValue(255));
+TEST_F(Plan, TakesWhatIsClearAndAsksTheRest) {
+  write_masks([](int64_t, int64_t y, int64_t) { return y == 9 ? 255 : y / 12; });
+  EXPECT_THAT(planned().data.ignore, ElementsAre(MaskValue(255)));
+  write_masks([](int64_t, int64_t y, int64_t) { return y == 9 ? 255 : y / 16; });
+  const Exit asked = command({"plan", ".", "--out", "never.yaml"});
+  EXPECT_EQ(asked.status, 2);
+  EXPECT_THAT(asked.err, HasSubstr("data.ignore=255"));
+  EXPECT_FALSE(fs::exists(root / "never.yaml"));
 
   write_data(std::vector<Shape>(2, {8, 12, 12}));
-  EXPECT_EQ(guessed().model.dims, 3);
-  EXPECT_TRUE(guessed({"data.patch=[8, 8]"}).data.slices);
+  EXPECT_TRUE(planned({"data.patch=[8, 8]"}).data.slices);
 }
 
 TEST_F(Plan, MeasuresThicknessRarityAndSides) {
@@ -135,6 +60,8 @@ TEST_F(Plan, MeasuresThicknessRarityAndSides) {
   EXPECT_FALSE(sided.has_twins[2]);
   write_masks([](int64_t, int64_t, int64_t x) { return x < 2 ? 1 : x >= 30 ? 2 : 0; });
   EXPECT_THAT(facts().has_twins, ElementsAre(false, false, true));
+  write_masks([](int64_t, int64_t, int64_t x) { return x / 2 == 7 ? 1 : x / 2 == 8 ? 2 : 0; });
+  EXPECT_THAT(facts().is_sided, ElementsAre(false, false, true));
   write_masks([](int64_t index, int64_t, int64_t x) { return x < 8 ? 1 + index % 2 : x >= 24 ? 2 - index % 2 : 0; });
   EXPECT_THAT(facts().is_sided, ElementsAre(false, false, false));
 }

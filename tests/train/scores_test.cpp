@@ -6,10 +6,7 @@
 
 #include "train/imaging/data/class_map.h"
 #include "train/imaging/scores/csv.h"
-#include "train/imaging/scores/objects.h"
-#include "train/imaging/scores/ssim.h"
-#include "train/imaging/scores/summary.h"
-#include "train/imaging/scores/surface.h"
+#include "train/imaging/tasks/scorer.h"
 
 namespace tapeline {
 namespace {
@@ -114,21 +111,23 @@ TEST(Objects, MatchOnlyAboveEachThresholdWhateverTheirIds) {
   // IoU 1, exactly 0.5 and 0.75, an object that is not there, and one that is not scored.
   const std::vector<int32_t> truth = {kLarge, kLarge, 7, 7, 70000, 70000, 70000, 70000, 0, kIgnoredLabel};
   const std::vector<int32_t> guess = {3, 3, kLarge, 0, 4464, 4464, 4464, 0, 9, 10};
-  const ImageScore image = score_objects(guess, truth);
-  const ObjectCounts counts = image.objects.value_or(ObjectCounts());
+  const ObjectCounts counts = count_objects(guess, truth);
   EXPECT_THAT(counts.matched, ElementsAre(2, 2, 2, 2, 2, 1, 1, 1, 1, 1));
-  EXPECT_EQ(image.score, 4.0 / 7);
+  EXPECT_EQ(object_scores(counts)[0].value, 4.0 / 7);
   EXPECT_THAT(object_scores(counts).find("mean_f1").value, Optional(DoubleNear(3.0 / 7, 1e-12)));
   EXPECT_THAT(matched_objects(guess, truth).truth, ElementsAre(70000, kLarge));
 
   const std::vector<int32_t> none = {0}, one = {5};
-  EXPECT_FALSE(score_objects(none, none).score);
-  EXPECT_EQ(summarize_objects({image, score_objects(one, one), score_objects(none, none)}).score, 6.0 / 9);
+  EXPECT_FALSE(object_scores(count_objects(none, none))[0].value);
+  Scorer scorer({.task = ImageTaskKind::Instances}, {}, false);
+  for (const auto& [found, wanted] : {std::pair(guess, truth), {one, one}, {none, none}})
+    scorer.add("", {.objects = found}, {.route = Route::unchanged({1, std::ssize(found)}), .objects = wanted});
+  EXPECT_EQ(scorer.finish(Monitor::silent()).score, 6.0 / 9);
 }
 
 TEST(Objects, MayBeAsManyAsThePixels) {
   const auto ids = drawn<int32_t>({1, 1, 70000}, [](int64_t, int64_t, int64_t x) { return x + 1; });
-  EXPECT_EQ(score_objects(std::vector(ids.rbegin(), ids.rend()), ids).score, 1);
+  EXPECT_EQ(count_objects(std::vector(ids.rbegin(), ids.rend()), ids).matched.back(), 70000);
 }
 
 TEST(Summaries, GiveTheSampleDeviationOfTheValuesThatAreThere) {

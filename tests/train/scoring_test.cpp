@@ -66,6 +66,39 @@ TEST_F(Scoring, ResultsScoreAsTheirModelDoes) {
   }
 }
 
+TEST_F(Scoring, OverlappingClassesHaveAScoreEach) {
+  put("dataset.json", R"({"labels": {"background": 0, "whole": [1, 2], "core": 2}})");
+  add("a.png", row_of({0, 2, 2, 2, 0}), row_of({0, 1, 1, 2, 2}));
+  const json classes = json_of(kScore).at("classes");
+  EXPECT_EQ(classes.at(1).at("name"), "whole");
+  EXPECT_EQ(classes.at(1).at("dice"), 6.0 / 7);
+  EXPECT_EQ(classes.at(2).at("dice"), 2.0 / 5);
+}
+
+TEST_F(Scoring, OverlappingClassesAreLearntAloneAndInFolds) {
+  // The right half of each ball is brighter, and is a core.
+  write_data(std::vector<Shape>(6, {16, 16}), [](Image& image, Image& mask) {
+    for (size_t i = 0; i < mask.values.size(); ++i) {
+      mask.values[i] = mask.values[i] == 0 ? 0 : i % 16 < 8 ? 1 : 2;
+      image.values[i] = image.values[i] / 4 + 80 * mask.values[i];
+    }
+  });
+  const Strings regions = {"data.classes={none: 0, whole: {values: [1, 2]}, core: 2}", "train.steps=60"};
+  ASSERT_EQ(command(Strings{"train", ".", "--folds", "2", "--out", "study"} + regions).status, 0);
+  for (const std::string model : {"study", "study/fold0"}) {
+    EXPECT_EQ(Predictor(root / model, {.probabilities = true})
+                  .predict(list_images(root / "images")[0])
+                  .probabilities.channels,
+              2);
+    const json evaluated = json_of({"eval", model, "--images", "images", "--targets", "masks"});
+    for (const int number : {1, 2}) EXPECT_GT(evaluated.at("classes").at(number).at("dice"), 0.9) << model;
+    fs::remove_all(root / "results");
+    ASSERT_EQ(command({"predict", model, "images", "--out", "results"}).status, 0);
+    EXPECT_EQ(json_of({"score", "--predictions", "results", "--targets", "masks", regions[0]}).at("classes"),
+              evaluated.at("classes"));
+  }
+}
+
 TEST_F(Scoring, LengthsAreInTheFilesUnitsWhateverTheirOrientation) {
   // One voxel in each, 3 voxels of 2 mm apart. The prediction's x axis runs the other way.
   put("truth/a.nrrd", one_voxel(2, 0));
@@ -124,6 +157,13 @@ TEST_F(Scoring, APredictionCannotHideItsMistakes) {
   guess.nodata = 0;
   add("a.png", guess, row_of({0, 1, 1}));
   EXPECT_EQ(json_of(kScore).at("recall"), 0.5);
+
+  guess = row_of({0, 1, 200});
+  guess.nodata = 200;
+  add("a.png", guess, row_of({0, 1, 1}));
+  const json holed = json_of(kScore);
+  EXPECT_EQ(holed.at("recall"), 0.5);
+  EXPECT_THAT(holed.at("warnings").at(0).get<std::string>(), HasSubstr("count as missed"));
 
   write_image(at("truth/b.png"), row_of({0, 1, 1}));
   const json partial = json_of(kScore, 2);

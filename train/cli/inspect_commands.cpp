@@ -21,16 +21,18 @@ namespace {
 std::vector<std::string> problems_in(const std::string& message) {
   std::vector<std::string> problems;
   std::istringstream lines(message);
-  for (std::string line; std::getline(lines >> std::ws, line);) {
-    if (!line.ends_with(" problems:")) problems.push_back(line);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with("    ") && !problems.empty()) {
+      problems.back() += "\n" + line;  // An answer to a question.
+    } else if (!line.ends_with(" problems:")) {
+      problems.push_back(line.substr(line.starts_with("  ") ? 2 : 0));
+    }
   }
   return problems;
 }
 
 double share_of(const DataSummary& summary, int64_t pixels) {
-  int64_t total = summary.ignored_pixels;
-  for (const int64_t count : summary.class_pixels) total += count;
-  return static_cast<double>(pixels) / static_cast<double>(std::max<int64_t>(total, 1));
+  return static_cast<double>(pixels) / static_cast<double>(std::max<int64_t>(summary.pixels, 1));
 }
 
 Json as_json(const Spacing& s) {
@@ -63,7 +65,7 @@ Json as_json(const ImageTask& task) {
   for (int64_t label = 0; label < std::ssize(summary.class_pixels); ++label) {
     classes.push_back(
         {{"name", spec.classes.name(label)},
-         {"value", std::visit([](const auto& value) { return Json(value); }, spec.classes.classes[label].value)},
+         {"value", std::visit([](const auto& value) { return Json(value); }, spec.classes.classes[label].values[0])},
          {"pixels", summary.class_pixels[label]},
          {"share", share_of(summary, summary.class_pixels[label])}});
   }
@@ -74,6 +76,7 @@ Json as_json(const ImageTask& task) {
           {"in_channels", spec.in_channels},
           {"out_channels", spec.out_channels()},
           {"classes", classes},
+          {"classes_overlap", spec.classes.overlap},
           {"ignored_share", share_of(summary, summary.ignored_pixels)},
           {"patch", task.data.patch}};
 }
@@ -130,14 +133,17 @@ void print(const Trial& trial, const MemoryPlan& plan) {
     const auto percent = [&](int64_t pixels) { return fmt::format("{:.2f}%", 100 * share_of(summary, pixels)); };
     std::vector<Row> rows = {{}, {"Class", "Name", "Mask value", "Share"}};
     for (int64_t label = 0; label < std::ssize(summary.class_pixels); ++label) {
-      rows.push_back({std::to_string(label), spec.classes.name(label), to_string(spec.classes.classes[label].value),
+      rows.push_back({std::to_string(label), spec.classes.name(label), listed(spec.classes.classes[label].values),
                       percent(summary.class_pixels[label])});
     }
-    if (spec.classes.ignore)
-      rows.push_back({"-", "ignored", to_string(*spec.classes.ignore), percent(summary.ignored_pixels)});
+    if (!spec.classes.ignore.empty())
+      rows.push_back({"-", "ignored", listed(spec.classes.ignore), percent(summary.ignored_pixels)});
     print_table(rows, "llrr");
   }
-  fmt::print("\nNo problems found.\n");
+  const size_t warnings = Console::warnings.size();
+  if (warnings == 0) return fmt::print("\nNo problems found.\n");
+  fmt::print("\nIt can be trained, but mind {}:\n  {}\n", warnings == 1 ? "this warning" : "these warnings",
+             join(Console::warnings, "\n  "));
 }
 
 template <class Entry>

@@ -111,7 +111,7 @@ int eval_command(Arguments& arguments) {
   };
   Predictor predictor =
       parse_predictor(arguments, declare, [&](PredictOptions& options) { options.scores = scores.config(); });
-  const Folders folders{images[0], targets, {images.begin() + 1, images.end()}, scored};
+  const Folders folders{{images.begin(), images.end()}, targets, scored};
   return scores.report([&] { return predictor.evaluate(folders, Console().monitor()); }, arguments.json);
 }
 

@@ -12,8 +12,8 @@ namespace {
 
 /// The settings say what the files mean, as they would in a config.
 Config read_settings(Words settings, const std::string& task) {
-  const Words known = {"data.classes",      "data.ignore", "data.threshold",
-                       "data.mask_channel", "data.nodata", "data.task"};
+  const Words known = {"data.classes",     "data.ignore",        "data.threshold", "data.mask_channel",
+                       "data.mask_layers", "data.nearest_class", "data.nodata",    "data.task"};
   for (const std::string& setting : settings) {
     const auto is_meant = [&](const std::string& key) {
       return setting.starts_with(key + "=") || setting.starts_with(key + ".");
@@ -46,11 +46,7 @@ int score_command(Arguments& arguments) {
 
   ResultsToScore results{read_settings(settings, task), predictions};
   results.config.scores = scores.config();
-  results.config.data.train = {.targets = targets, .scored = scored};
-  if (!images.empty()) {
-    results.config.data.train.images = images[0];
-    results.config.data.train.more_images.assign(images.begin() + 1, images.end());
-  }
+  results.config.data.train = {{images.begin(), images.end()}, targets, scored};
   if (const config::Field field = config::classes(results.predicted_classes);
       !classes.empty() && !field.read(config::parse_document(classes, "--predicted-classes", ".")))
     fail<InputError>("--predicted-classes must be {}, not '{}'", field.values, classes);

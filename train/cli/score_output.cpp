@@ -77,9 +77,10 @@ void print_summary(const Evaluation& evaluation) {
     print_text_table(table);
   }
   fmt::print("\n{}\n", join(score_notes(evaluation), "\n"));
-  const char* start = evaluation.images[0].objects ? "Object" : evaluation.iou ? "Mean foreground" : "Mean";
+  const std::optional<double> iou = evaluation.all.find("iou").value;
+  const char* start = evaluation.images[0].objects ? "Object" : iou ? "Mean foreground" : "Mean";
   fmt::print("\n{} {}{}\n", start, describe_score(evaluation.metric, evaluation.score),
-             evaluation.iou ? ", IoU " + format_score(evaluation.iou) : "");
+             iou ? ", IoU " + format_score(iou) : "");
 }
 
 }  // namespace tapeline::cli

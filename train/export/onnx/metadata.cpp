@@ -109,6 +109,8 @@ std::string decoding(const DataSpec& spec, const Json& data) {
         "foreground that reaches none. Drop objects of fewer than {} pixels.",
         static_cast<double>(spec.smallest_object) / 8, spec.smallest_object);
   }
+  if (spec.classes.overlap)
+    return "The classes overlap, and the background has no channel: a pixel has each class that is above 1/2.";
   if (spec.learns_labels())
     return "Take each pixel's most probable class; the metadata's `classes` gives its mask value.";
   return spec.target.type < SampleType::Float32

@@ -70,8 +70,9 @@ Name add_member(OnnxGraph& graph, const Request& request, size_t index, int rank
   };
   const Normalized input = add_normalization(graph, kInput, rank, spec, type);
   const Name outputs = spec.steps.slices ? on_slices(graph, input.values, network) : network(input.values);
-  const Name answer =
-      spec.learns_labels() ? probabilities(graph, outputs) : in_target_units(graph, outputs, rank, spec, input);
+  const Name answer = spec.classes.overlap   ? graph.add("Sigmoid", {outputs})
+                      : spec.learns_labels() ? probabilities(graph, outputs)
+                                             : in_target_units(graph, outputs, rank, spec, input);
   return graph.add("Add", {answer, input.missing});
 }
 

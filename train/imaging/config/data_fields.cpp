@@ -23,30 +23,15 @@ bool read_numbers(const YamlNode& node, Numbers& values, Range range, size_t lon
 bool read_mask_value(const YamlNode& node, MaskValue& value) {
   int64_t grey = 0;
   std::vector<uint8_t> rgb;
-  if (!typed(&grey, whole(-(1 << 24), 1 << 24)).read(node) && !typed(&rgb, list_of(whole(0, 255), 3, 3)).read(node))
+  if (!typed(&grey, whole(-0x1p53, 0x1p53)).read(node) && !typed(&rgb, list_of(whole(0, 255), 3, 3)).read(node))
     return false;
   value = rgb.empty() ? MaskValue(grey) : Color{rgb[0], rgb[1], rgb[2]};
   return true;
 }
 
-/// One value, or {values: [...]}.
-bool read_mask_values(YamlNode node, MaskValue& first, std::vector<MaskValue>& more) {
-  const YamlNode* list = node.find("values");
-  if (list == nullptr) return read_mask_value(node, first);
-  if (node.children.size() > 1 || list->kind != YamlNode::List || list->children.empty()) return false;
-  return read_mask_value(list->children[0], first) &&
-         std::all_of(list->children.begin() + 1, list->children.end(),
-                     [&](const YamlNode& entry) { return read_mask_value(entry, more.emplace_back()); });
-}
-
-YamlNode mask_values_node(const MaskValue& first, const std::vector<MaskValue>& more = {}) {
-  if (more.empty()) {
-    const auto* color = std::get_if<Color>(&first);
-    return color != nullptr ? to_node(Numbers(color->begin(), color->end())) : word(to_string(first));
-  }
-  YamlNode list{.kind = YamlNode::List, .children = {mask_values_node(first)}};
-  for (const MaskValue& value : more) list.children.push_back(mask_values_node(value));
-  return list.wrapped("values");
+YamlNode mask_value_node(const MaskValue& value) {
+  const auto* color = std::get_if<Color>(&value);
+  return color != nullptr ? to_node(Numbers(color->begin(), color->end())) : word(to_string(value));
 }
 
 Field method_field(Normalization& method) {
@@ -100,35 +85,48 @@ YamlNode channel_node(ChannelNormalization channel) {
 }  // namespace
 
 Field images(Folders& folders) {
-  const auto read = [&folders](const YamlNode& node) {
-    std::vector<fs::path> all;
-    if (!paths(all).read(node) || all.empty()) return false;
-    folders.images = all[0];
-    folders.more_images.assign(all.begin() + 1, all.end());
-    return true;
+  std::vector<fs::path>& all = folders.images;
+  const auto read = [&all](const YamlNode& node) {
+    all.clear();
+    return paths(all).read(node) && !all.empty();
   };
-  const auto write = [&folders] {
-    std::vector<fs::path> all = folders.more_images;
-    all.insert(all.begin(), folders.images);
+  const auto write = [&all]() -> std::optional<YamlNode> {
+    if (all.empty()) return std::nullopt;
     return (all.size() > 1 ? paths(all) : path(all[0])).write();
   };
   return {"a path, or a list with one for each channel", read, write};
+}
+
+Field mask_values(std::vector<MaskValue>& values) {
+  const auto read = [&values](const YamlNode& node) {
+    const auto read_one = [&](const YamlNode& entry) { return read_mask_value(entry, values.emplace_back()); };
+    const YamlNode* list = node.at("values");
+    if (list == nullptr) return read_one(node);
+    return node.children.size() == 1 && list->kind == YamlNode::List && !list->children.empty() &&
+           std::ranges::all_of(list->children, read_one);
+  };
+  const auto write = [&values] {
+    YamlNode list{.kind = YamlNode::List};
+    for (const MaskValue& value : values) list.children.push_back(mask_value_node(value));
+    return values.size() == 1 ? list.children[0] : list.wrapped("values");
+  };
+  return {"a mask value, [r, g, b] or {values: [...]}", read, write};
 }
 
 Field classes(std::vector<ClassEntry>& values) {
   const auto read = [&values](const YamlNode& node) {
     for (const YamlNode& entry : node.children) {
       values.push_back({.name = node.kind == YamlNode::Map ? entry.key : ""});
-      if (!read_mask_values(entry, values.back().value, values.back().more_values)) return false;
+      if (!mask_values(values.back().values).read(entry)) return false;
     }
     return values.size() >= 2 && values.size() <= kMaxClasses;
   };
   const auto write = [&values] {
     const bool named = std::ranges::any_of(values, [](const ClassEntry& entry) { return !entry.name.empty(); });
     YamlNode all{.kind = named ? YamlNode::Map : YamlNode::List};
-    for (const ClassEntry& entry : values) {
+    for (ClassEntry& entry : values) {
       all.add(entry.name.empty() ? fmt::format("class {}", all.children.size()) : entry.name,
-              mask_values_node(entry.value, entry.more_values));
+              *mask_values(entry.values).write());
     }
     return all;
   };
@@ -136,10 +134,23 @@ Field classes(std::vector<ClassEntry>& values) {
           write};
 }
 
-Field ignored(DataConfig& data) {
-  return {"a mask value, [r, g, b] or {values: [...]}",
-          [&data](const YamlNode& node) { return read_mask_values(node, data.ignore.emplace(), data.more_ignored); },
-          [&data] { return mask_values_node(data.ignore.value_or(0), data.more_ignored); }};
+Field mask_layers(std::optional<std::vector<std::string>>& names) {
+  const auto read = [&names](const YamlNode& node) {
+    names.reset();
+    if (is_word(node, "auto")) return true;
+    names.emplace();
+    for (const YamlNode& entry : node.children) {
+      if (std::ranges::count(*names, entry.text) > 0 || !text(names->emplace_back()).read(entry)) return false;
+    }
+    return is_null(node) || (node.kind == YamlNode::List && !names->empty() && names->size() < kMaxClasses);
+  };
+  const auto write = [&names] {
+    if (!names) return word("auto");
+    YamlNode list{.kind = names->empty() ? YamlNode::Null : YamlNode::List};
+    for (const std::string& name : *names) list.children.push_back(in_quotes(name));
+    return list;
+  };
+  return {"auto, a list of distinct names, or null", read, write};
 }
 
 Field normalization(DataConfig& data) {

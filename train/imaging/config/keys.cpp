@@ -4,8 +4,6 @@
 #include <tapeline/data.h>
 #include <tapeline/scores.h>
 
-#include <set>
-
 #include "train/imaging/config/task_rules.h"
 
 namespace tapeline::config {
@@ -18,10 +16,10 @@ void add_data(Table& t, DataConfig& d) {
   static double no_share;
   static Folders no_folders;
   static Fold no_fold;
-  Fold& fold = d.val_fold ? *d.val_fold : no_fold;
   double* share = std::get_if<double>(&d.val);
-  Folders& val = share != nullptr ? no_folders : std::get<Folders>(d.val);
-  const bool has_folders = share == nullptr && !d.val_fold;
+  const bool has_folders = std::holds_alternative<Folders>(d.val), has_fold = std::holds_alternative<Fold>(d.val);
+  Folders& val = has_folders ? std::get<Folders>(d.val) : no_folders;
+  Fold& fold = has_fold ? std::get<Fold>(d.val) : no_fold;
   Field val_share = config::share(share != nullptr ? *share : no_share);
   val_share.values += ", {images, targets} or {folds, fold}";
 
@@ -34,7 +32,7 @@ void add_data(Table& t, DataConfig& d) {
   t.add("train.source", component(d.train.source, data_sources()),
         "In place of files: cases that a plugin or a program gives");
   t.add("val", val_share, "The share of `train` held out for validation, the same files for every seed; 0 for none",
-        share != nullptr && !d.val_fold);
+        share != nullptr);
   t.add("val.images", images(val), "The folder of validation images, or a pattern", has_folders);
   t.add("val.targets", path(val.targets), "The folder of their masks or target images, or a pattern", has_folders);
   t.add("val.scored", or_unset(val.scored, "null", path(val.scored)), "As `train.scored`", has_folders);
@@ -43,9 +41,8 @@ void add_data(Table& t, DataConfig& d) {
     if (setting.key != "data.val") setting.on_resume = OnResume::MayMove;
   }
   t.add("val.folds", typed(&fold.folds, whole(2, kMaxFolds)), "Divides `train` into so many parts of like size",
-        d.val_fold.has_value());
-  t.add("val.fold", typed(&fold.fold, whole(0, kMaxFolds - 1)), "The part that is held out, from 0",
-        d.val_fold.has_value());
+        has_fold);
+  t.add("val.fold", typed(&fold.fold, whole(0, kMaxFolds - 1)), "The part that is held out, from 0", has_fold);
   t.add("group_by", or_unset(d.group_by, "null", text(d.group_by)),
         "A regular expression over the cases' names. Cases with the same first capture stay on one side of the split");
   t.add("spacing", or_unset(d.spacing, "null", spacing(d.spacing)),
@@ -66,11 +63,16 @@ void add_data(Table& t, DataConfig& d) {
   t.add("normalize_targets", enumeration(d.normalize_targets, {"auto", "like_image", "dataset"}),
         "Regression: scale each target as its image, or by the mean and deviation of all. auto: like_image if the "
         "targets' means follow the images'");
-  t.add("classes", or_unset(d.classes, "auto", classes(d.classes)),
-        "In class order; class 0 is background. auto: from the masks");
-  t.add("ignore", or_unset(d.ignore, "null", ignored(d)), "Pixels with this value are not scored");
+  t.add(
+      "classes", or_unset(d.classes, "auto", classes(d.classes)),
+      "In class order; class 0 is background. Classes that share values overlap. auto: from dataset.json or the masks");
+  t.add("ignore", or_unset(d.ignore, "null", mask_values(d.ignore)), "Pixels with this value are not scored");
   t.add("mask_channel", &d.mask_channel, whole(0, 65535), "null",
         "The channel of the masks that holds the labels, from 0; alpha is the last");
+  t.add("mask_layers", mask_layers(d.mask_layers),
+        "The names of a case's mask files, or of a mask's channels, if each marks one class. null: files are merged");
+  t.add("nearest_class", &d.nearest_class, flag(),
+        "A mask value that no class lists counts as the nearest that one does, as suits JPEG files and soft edges");
   t.add("threshold", &d.threshold, number(kAnyNumber), "null",
         "Mask values at or above it are class 1, the rest class 0");
   t.add("foreground_share", &d.foreground_share, number(kShare),
@@ -116,7 +118,7 @@ void add_scores(Table& t, ScoresConfig& s) {
 void declare_image_keys(Table& table, DataConfig& data, ScoresConfig& scores, const YamlNode& written) {
   const YamlNode* val = written.at("data.val");
   if (names_fold(val)) {
-    data.val_fold = data.val_fold.value_or(Fold());
+    if (!std::holds_alternative<Fold>(data.val)) data.val = Fold();
   } else if (val != nullptr && val->kind == YamlNode::Map && !std::holds_alternative<Folders>(data.val)) {
     data.val = Folders();
   }
@@ -162,29 +164,46 @@ void check_image_keys(const TrainerConfig& c, DataConfig& d, bool needs_targets,
   require(d.patch.product() <= 1 << 28, "data.patch", "has more than 2^28 pixels");
   const auto* share = std::get_if<double>(&d.val);
   require(!c.train.patience || share == nullptr || *share > 0, "train.patience", "needs validation, but data.val is 0");
-  const Fold fold = d.val_fold.value_or(Fold());
+  const Fold fold = std::holds_alternative<Fold>(d.val) ? std::get<Fold>(d.val) : Fold();
   require(fold.fold < fold.folds, "data.val.fold", fmt::format("counts from 0, so it must be below {}", fold.folds));
   require(!d.threshold || d.classes.size() <= 2, "data.threshold", "makes two classes, but data.classes has more");
-  if (!task_rules(d.task).has_masks || task_rules(d.task).has_objects) {
-    require(d.classes.empty(), "data.classes", "is for segmentation");
-    require(!d.threshold, "data.threshold", "is for segmentation");
+  const bool has_layers = d.mask_layers && !d.mask_layers->empty();
+  if (d.task != ImageTaskKind::Segmentation) {
+    for (const auto& [key, is_set] : {std::pair("data.classes", !d.classes.empty()),
+                                      {"data.threshold", d.threshold.has_value()},
+                                      {"data.mask_layers", has_layers}})
+      require(!is_set, key, "is for segmentation");
   }
+  require(!has_layers || (!d.threshold && !d.mask_channel && !d.nearest_class), "data.mask_layers",
+          "does not go with data.threshold, data.mask_channel or data.nearest_class");
+  require(!d.nearest_class || (!d.classes.empty() && !d.threshold), "data.nearest_class",
+          "needs data.classes, and no data.threshold");
   if (!task_rules(d.task).has_masks) {
-    require(!d.ignore, "data.ignore", "is for segmentation");
+    require(d.ignore.empty(), "data.ignore", "is for segmentation");
     require(d.foreground_share == 0, "data.foreground_share", "is for segmentation");
   }
   require(!d.slices || c.model.dims == 2, "data.slices", "is for model.dims: 2");
   require(!d.spacing || d.spacing->empty() || d.spacing->size() == c.model.dims, "data.spacing",
           fmt::format("needs a length for each of the model's {} axes", c.model.dims));
-  std::set<MaskValue> seen;
-  const auto require_new = [&](const MaskValue& first, std::vector<MaskValue> values, const char* key,
-                               const char* fault) {
-    values.push_back(first);
-    for (const MaskValue& value : values)
-      require(seen.insert(value).second, key, fmt::format("has {} {}", to_string(value), fault));
-  };
-  for (const ClassEntry& entry : d.classes) require_new(entry.value, entry.more_values, "data.classes", "twice");
-  if (d.ignore) require_new(*d.ignore, d.more_ignored, "data.ignore", "twice, or it is also one of data.classes");
+  // Only classes beside the background may share a value.
+  std::map<MaskValue, size_t> last_class;
+  bool overlap = false;
+  for (size_t number = 0; number < d.classes.size(); ++number) {
+    for (const MaskValue& value : d.classes[number].values) {
+      const auto [earlier, is_new] = last_class.emplace(value, number);
+      require(is_new || (earlier->second != 0 && earlier->second != number), "data.classes",
+              fmt::format("has {} twice", to_string(value)));
+      overlap = overlap || !is_new;
+      earlier->second = number;
+    }
+  }
+  require(!overlap || std::ssize(d.classes) - 1 <= kMaxOverlappingClasses, "data.classes",
+          fmt::format("has classes that share values, so it may have only {} beside the background",
+                      kMaxOverlappingClasses));
+  for (const MaskValue& value : d.ignore) {
+    require(last_class.emplace(value, 0).second, "data.ignore",
+            fmt::format("has {} twice, or it is also one of data.classes", to_string(value)));
+  }
 }
 
 }  // namespace tapeline::config

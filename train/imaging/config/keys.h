@@ -6,8 +6,6 @@
 
 namespace tapeline::config {
 
-inline constexpr size_t kMaxClasses = 1024;
-
 /// `written` decides the form of `data.val`.
 void declare_image_keys(Table& table, DataConfig& data, ScoresConfig& scores, const YamlNode& written);
 /// Adds a line for each fault between keys, and gives a single `data.spacing` to every axis.
@@ -17,7 +15,8 @@ void check_image_keys(const TrainerConfig& config, DataConfig& data, bool needs_
 // Those that have several forms, in data_fields.cpp.
 Field images(Folders& folders);
 Field classes(std::vector<ClassEntry>& values);
-Field ignored(DataConfig& data);
+Field mask_values(std::vector<MaskValue>& values);
+Field mask_layers(std::optional<std::vector<std::string>>& names);
 Field normalization(DataConfig& data);
 Field spacing(std::optional<std::vector<double>>& value);
 Field nodata(DataConfig& data);

@@ -1,10 +1,12 @@
 #include "train/imaging/data/class_map.h"
 
 #include <tapeline/check.h>
+#include <tapeline/text.h>
 
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <set>
 
 #include "train/imaging/images/formats.h"
 
@@ -13,7 +15,6 @@ namespace {
 
 /// Labels that a NIfTI writer has scaled to 8 bits come back a little off, but 0 stays 0.
 constexpr float kZeroTolerance = 1e-3F, kLabelTolerance = 0.04F;
-constexpr float kLargestLabel = 1 << 24;
 
 MaskValue grey_if_possible(const MaskValue& value) {
   const auto* color = std::get_if<Color>(&value);
@@ -21,13 +22,7 @@ MaskValue grey_if_possible(const MaskValue& value) {
                                                                                       : value;
 }
 
-/// What a threshold is compared with: a colour's brightest part.
-double level(const MaskValue& value) {
-  const auto* color = std::get_if<Color>(&value);
-  return color != nullptr ? std::ranges::max(*color) : static_cast<double>(std::get<int64_t>(value));
-}
-
-MaskValue value_at(const float* pixel, bool colored, std::optional<double> threshold) {
+MaskValue value_at(const Image& mask, const float* pixel, bool colored, std::optional<double> threshold) {
   if (colored && (pixel[0] != pixel[1] || pixel[1] != pixel[2])) {
     Color color{};
     for (int c = 0; c < 3; ++c) {
@@ -41,16 +36,25 @@ MaskValue value_at(const float* pixel, bool colored, std::optional<double> thres
     }
     return color;
   }
-  const float value = std::clamp(pixel[0], -kLargestLabel, kLargestLabel), whole = std::rint(value);
+  if (const std::optional<int64_t> large = large_label_of(mask.large_labels, pixel[0])) return *large;
+  const float value = std::clamp(pixel[0], -kFirstStandIn, kFirstStandIn), whole = std::rint(value);
   if (std::abs(pixel[0] - whole) <= (whole == 0 || threshold ? kZeroTolerance : kLabelTolerance))
     return static_cast<int64_t>(whole);
-  if (!threshold)
-    fail<InputError>(
-        "holds {}, which is not a label. For soft edges set data.threshold, and for images data.task: regression; "
-        "labels that were scaled must be saved as whole numbers",
-        pixel[0]);
+  if (!threshold) fail<InputError>("holds {}, which is not a label: labels are whole numbers", pixel[0]);
   // A whole number on the same side.
   return static_cast<int64_t>(value >= *threshold ? std::ceil(value) : std::floor(value));
+}
+
+/// Of those that the map lists, as a mask would hold it.
+MaskValue nearest_value(const ClassMap& map, const MaskValue& value, const std::vector<Color>& palette) {
+  std::pair<double, MaskValue> best = {INFINITY, value};
+  const auto offer = [&](const std::vector<MaskValue>& listed) {
+    for (const MaskValue& other : listed)
+      best = std::min(best, {distance_between(color_of(value, palette), other), other});
+  };
+  for (const ClassEntry& entry : map.classes) offer(entry.values);
+  offer(map.ignore);
+  return best.second;
 }
 
 /// Reads a mask's values from the channels that hold them.
@@ -70,8 +74,7 @@ class MaskReader {
     if (mask.channels > 4 || (alpha && !declared)) {
       fail<InputError>(
           "has {} channels, but a mask has one label or one colour for each pixel. If one channel holds the labels, "
-          "set "
-          "data.mask_channel{}",
+          "set data.mask_channel{}",
           mask.channels, mask.size.size() == 2 ? "; if they are slices, set model.dims: 3" : "");
     }
   }
@@ -80,7 +83,7 @@ class MaskReader {
   std::optional<MaskValue> value(int64_t pixel) const {
     const float* values = at(pixel);
     if (std::all_of(values, values + count_, [&](float each) { return is_nodata(mask_, each); })) return std::nullopt;
-    return value_at(values, count_ == 3, threshold_);
+    return value_at(mask_, values, count_ == 3, threshold_);
   }
 
   /// Calls `use(value, first, count)` for each run of equal pixels.
@@ -132,35 +135,114 @@ class MaskReader {
   int64_t first_ = 0, count_ = 1;
 };
 
-void add(std::map<MaskValue, int64_t>& counts, const MaskValue& value, int64_t count) {
-  if (counts.size() < MaskCensus::kMaxValues || counts.contains(value)) counts[value] += count;
-}
+/// Counts a mask's values, and notes where each lies.
+class CensusTaker {
+ public:
+  CensusTaker(const Image& mask, const ClassMap& map, MaskCensus& census)
+      : mask_(mask),
+        map_(map),
+        reader_(mask, map),
+        census_(census),
+        width_(mask.size.back()),
+        height_(mask.size[mask.size.size() - 2]) {}
 
-void count_border(const Image& mask, const MaskReader& reader, MaskCensus& census) {
-  const int64_t width = mask.size.back(), height = mask.size[mask.size.size() - 2];
-  for (int64_t row = 0; row < mask.pixels() / width; ++row) {
-    const bool whole = row % height == 0 || row % height == height - 1;
-    for (int64_t x = 0; x < width; x += whole ? 1 : std::max<int64_t>(width - 1, 1)) {
-      if (const std::optional<MaskValue> value = reader.value(row * width + x)) add(census.on_border, *value, 1);
+  void count() {
+    reader_.for_each_run([&](const std::optional<MaskValue>& value, int64_t first, int64_t length) {
+      if (value) {
+        add_run(*value, first, length);
+      } else {
+        census_.nodata_pixels += length;
+      }
+    });
+    for (int side = 0; side < 2; ++side) {
+      if (sides_[side].pixels == 0) continue;
+      census_.counts[static_cast<int64_t>(sides_[side].extreme)] += sides_[side].pixels;
+      census_.places[static_cast<int64_t>(sides_[side].extreme)].on_border = sides_[side].on_border;
     }
+    if (std::ranges::any_of(by_alpha_[0], [&](const MaskValue& clear) { return by_alpha_[1].contains(clear); }))
+      census_.telling_alpha = reader_.alpha;
   }
-}
 
-/// A grey value for pixels without data that no class has: the ignored one, else the highest free byte.
+ private:
+  /// How many of the pixels before this one lie on the border.
+  int64_t border_before(int64_t pixel) const {
+    const int64_t x = pixel % width_, y = pixel / width_ % height_, ends = std::min<int64_t>(width_, 2);
+    const int64_t per_slice = height_ == 1 ? width_ : 2 * width_ + (height_ - 2) * ends;
+    const int64_t in_row = y == 0 || y == height_ - 1 ? x : std::min<int64_t>(x, 1);
+    return pixel / width_ / height_ * per_slice + (y == 0 ? 0 : width_ + (y - 1) * ends) + in_row;
+  }
+
+  void add_run(const MaskValue& value, int64_t first, int64_t length) {
+    const int64_t on_border = border_before(first + length) - border_before(first);
+    if (reader_.alpha && by_alpha_[0].size() + by_alpha_[1].size() < MaskCensus::kMaxValues)
+      by_alpha_[mask_.values[first * mask_.channels + *reader_.alpha] > 0 ? 1 : 0].insert(value);
+    if (map_.threshold && map_.label_of(value, mask_.palette) != kIgnoredLabel) {
+      const double level = level_of(value);
+      Side& side = sides_[level >= *map_.threshold ? 1 : 0];
+      side = {level >= *map_.threshold ? std::max(side.extreme, level) : std::min(side.extreme, level),
+              side.pixels + length, side.on_border + on_border};
+      return;
+    }
+    // With `nearest` the classes are known, and each is counted under its own value.
+    const MaskValue key = map_.nearest ? grey_if_possible(nearest_value(map_, value, mask_.palette)) : value;
+    if (census_.counts.size() >= MaskCensus::kMaxValues * (length < 8 ? 1 : 2) && !census_.counts.contains(key)) return;
+    census_.counts[key] += length;
+    ValuePlace& place = census_.places[key];
+    place.on_border += on_border;
+    place.on_slope += reader_.is_on_slope(first + length / 2) ? length : 0;
+    for (const int64_t pixel : {first, first + length - 1}) {
+      const std::array at = {pixel / width_ / height_, pixel / width_ % height_, pixel % width_};
+      for (int axis = 0; axis < 3; ++axis) {
+        place.low[axis] = std::min(place.low[axis], static_cast<int32_t>(at[axis]));
+        place.high[axis] = std::max(place.high[axis], static_cast<int32_t>(at[axis]));
+      }
+    }
+    if (first % width_ + length > width_) std::tie(place.low[2], place.high[2]) = std::pair(0, width_ - 1);
+  }
+
+  /// The pixels below a threshold, or from it.
+  struct Side {
+    double extreme;
+    int64_t pixels = 0, on_border = 0;
+  };
+
+  const Image& mask_;
+  const ClassMap& map_;
+  MaskReader reader_;
+  MaskCensus& census_;
+  int64_t width_, height_;
+  std::array<Side, 2> sides_ = {{{INFINITY}, {-INFINITY}}};
+  std::array<std::set<MaskValue>, 2> by_alpha_;
+};
+
+/// A grey value for pixels without data that no class has: an ignored one, else the highest free byte.
 int64_t value_for_nodata(const ClassMap& map) {
-  const MaskValue ignored = grey_if_possible(map.ignore.value_or(Color{1, 2, 3}));
+  const MaskValue ignored = grey_if_possible(map.ignore.empty() ? Color{1, 2, 3} : map.ignore[0]);
   if (const auto* value = std::get_if<int64_t>(&ignored);
       value != nullptr && map.label_of(*value, map.palette) == kIgnoredLabel)
     return *value;
-  const auto is_taken = [&](int64_t value) {
-    return std::ranges::any_of(map.classes, [&](const ClassEntry& entry) {
-      return grey_if_possible(entry.value) == MaskValue(value) ||
-             std::ranges::count(entry.more_values, MaskValue(value)) > 0;
-    });
-  };
+  std::set<MaskValue> taken;
+  for (const ClassEntry& entry : map.classes) {
+    for (const MaskValue& value : entry.values) taken.insert(grey_if_possible(value));
+  }
   int64_t value = 255;
-  while (is_taken(value)) --value;
+  while (taken.contains(value)) --value;
   return value;
+}
+
+/// A channel of 0 and 1 for each layer.
+Image encode_layers(const ClassMap& map, std::span<const int16_t> labels, Image mask) {
+  mask.channels = std::ssize(map.layers);
+  mask.values.resize(labels.size() * mask.channels);
+  for (int64_t c = 0; c < mask.channels; ++c) {
+    const int16_t own = map.label_of(map.value_of_layer(c), {}).value_or(kIgnoredLabel);
+    for (size_t i = 0; i < labels.size(); ++i) {
+      const bool is_in = own > 0 ? (labels[i] & own) == own : labels[i] == own;
+      if (labels[i] == kIgnoredLabel) mask.nodata = 255;
+      mask.values[i * mask.channels + c] = labels[i] == kIgnoredLabel ? 255.0F : is_in ? 1.0F : 0.0F;
+    }
+  }
+  return mask;
 }
 
 }  // namespace
@@ -170,17 +252,62 @@ MaskValue color_of(const MaskValue& value, const std::vector<Color>& palette) {
   return grey_if_possible(index != nullptr && *index >= 0 && *index < std::ssize(palette) ? palette[*index] : value);
 }
 
+std::string listed(const std::vector<MaskValue>& values, size_t most) {
+  std::vector<std::string> parts;
+  for (const MaskValue& value : values) parts.push_back(to_string(value));
+  return join(parts, ", ", most);
+}
+
+double level_of(const MaskValue& value) {
+  const auto* color = std::get_if<Color>(&value);
+  return color != nullptr ? std::ranges::max(*color) : static_cast<double>(std::get<int64_t>(value));
+}
+
+double distance_between(const MaskValue& first, const MaskValue& second) {
+  const auto part = [](const MaskValue& value, int c) {
+    return value.index() == 1 ? std::get<Color>(value)[c] : level_of(value);
+  };
+  double largest = 0;
+  for (int c = 0; c < 3; ++c) largest = std::max(largest, std::abs(part(first, c) - part(second, c)));
+  return largest;
+}
+
+bool share_values(const std::vector<ClassEntry>& classes) {
+  std::set<MaskValue> seen;
+  return std::ranges::any_of(classes, [&](const ClassEntry& entry) {
+    return !std::ranges::all_of(entry.values, [&](const MaskValue& value) { return seen.insert(value).second; });
+  });
+}
+
 ClassMap ClassMap::of(const DataConfig& config) {
   return {.classes = config.classes,
           .ignore = config.ignore,
           .threshold = config.threshold,
-          .more_ignored = config.more_ignored,
-          .channel = config.mask_channel};
+          .channel = config.mask_channel,
+          .layers = config.mask_layers.value_or(std::vector<std::string>()),
+          .nearest = config.nearest_class,
+          .overlap = share_values(config.classes)};
 }
 
-std::string ClassMap::name(int64_t label) const {
-  if (!classes.at(label).name.empty()) return classes[label].name;
-  return label == 0 ? "background" : fmt::format("class {}", label);
+void ClassMap::describe_in(DataConfig& config) const {
+  if (!threshold) config.classes = classes;
+  config.ignore.assign(ignore.begin(), ignore.end());
+  if (!layers.empty()) config.mask_layers = layers;
+}
+
+int64_t ClassMap::value_of_layer(size_t index) const {
+  const size_t background = std::ranges::find(layers, "background") - layers.begin();
+  return index == background ? 0 : static_cast<int64_t>(index) + (index < background ? 1 : 0);
+}
+
+bool ClassMap::is_consistent() const {
+  return size() >= 2 && outputs() <= (overlap ? kMaxOverlappingClasses : INT16_MAX) &&
+         std::ranges::none_of(classes, [](const ClassEntry& entry) { return entry.values.empty(); });
+}
+
+std::string ClassMap::name(int64_t number) const {
+  if (!classes.at(number).name.empty()) return classes[number].name;
+  return number == 0 ? "background" : fmt::format("class {}", number);
 }
 
 std::vector<Color> ClassMap::colors() const {
@@ -199,8 +326,8 @@ std::vector<Color> ClassMap::colors() const {
   std::vector<Color> own, standard;
   bool colored = false;
   for (const ClassEntry& entry : classes) {
-    const MaskValue value = color_of(entry.value, palette);
-    const auto grey = static_cast<uint8_t>(std::clamp(level(value), 0.0, 255.0));
+    const MaskValue value = color_of(entry.values[0], palette);
+    const auto grey = static_cast<uint8_t>(std::clamp(level_of(value), 0.0, 255.0));
     own.push_back(std::holds_alternative<Color>(value) ? std::get<Color>(value) : Color{grey, grey, grey});
     standard.push_back(standard.empty() ? Color{} : kColors[(standard.size() - 1) % kColors.size()]);
     colored = colored || std::holds_alternative<Color>(value);
@@ -213,48 +340,54 @@ std::optional<int16_t> ClassMap::label_of(const MaskValue& value, const std::vec
     return std::holds_alternative<Color>(wanted) ? grey_if_possible(wanted) == color_of(value, file_palette)
                                                  : wanted == value;
   };
-  if ((ignore && matches(*ignore)) || std::ranges::any_of(more_ignored, matches)) return kIgnoredLabel;
+  if (std::ranges::any_of(ignore, matches)) return kIgnoredLabel;
   if (threshold) {
     // Classes listed as [255, 0] make the bright side the background.
-    const bool reversed =
-        classes.size() == 2 && level(classes[0].value) >= *threshold && level(classes[1].value) < *threshold;
-    return (level(value) >= *threshold) != reversed ? 1 : 0;
+    const bool reversed = classes.size() == 2 && level_of(classes[0].values[0]) >= *threshold &&
+                          level_of(classes[1].values[0]) < *threshold;
+    return (level_of(value) >= *threshold) != reversed ? 1 : 0;
   }
-  const auto found = std::ranges::find_if(classes, [&](const ClassEntry& entry) {
-    return matches(entry.value) || std::ranges::any_of(entry.more_values, matches);
-  });
-  return found == classes.end() ? std::nullopt : std::optional<int16_t>(found - classes.begin());
+  std::optional<int16_t> label;
+  if (!layers.empty() && value < MaskValue(0)) {
+    for (int64_t rest = -std::get<int64_t>(value), layer = 1; rest > 0; rest /= 2, ++layer) {
+      const std::optional<int16_t> own = rest % 2 == 1 ? label_of(layer, {}) : int16_t{0};
+      if (!own || own == kIgnoredLabel) return own;
+      label = label.value_or(0) | *own;  // Unless they overlap, these layers have one class.
+    }
+    return label;
+  }
+  for (int64_t number = 0; number < size(); ++number) {
+    if (std::ranges::none_of(classes[number].values, matches)) continue;
+    if (!overlap || number == 0) return number;
+    label = label.value_or(0) | 1 << (number - 1);
+  }
+  if (label || !nearest || classes.empty()) return label;
+  return label_of(grey_if_possible(nearest_value(*this, value, file_palette)), {});
+}
+
+std::map<int16_t, MaskValue> ClassMap::values_by_label() const {
+  std::map<int16_t, MaskValue> values;
+  for (int64_t number = 0; number < size(); ++number) {
+    for (const MaskValue& value : classes[number].values)
+      values.emplace(overlap ? label_of(grey_if_possible(value), {}).value_or(0) : number, value);
+  }
+  return values;
 }
 
 MaskCensus ClassMap::census(const Image& mask) const {
-  const MaskReader reader(mask, *this);
-  MaskCensus result{.palette = mask.palette, .alpha = reader.alpha};
+  MaskCensus result{.palette = mask.palette};
   if (mask.source.geometry) result.names = mask.source.geometry->label_names;
-  // Below the threshold, and from it.
-  std::array<int64_t, 2> pixels{};
-  std::array<double, 2> extreme = {INFINITY, -INFINITY};
-  std::array<std::map<MaskValue, int64_t>, 2> by_alpha;
-  reader.for_each_run([&](const std::optional<MaskValue>& value, int64_t first, int64_t count) {
-    if (!value) {
-      result.nodata_pixels += count;
-      return;
-    }
-    if (reader.alpha) add(by_alpha[mask.values[first * mask.channels + *reader.alpha] > 0 ? 1 : 0], *value, count);
-    if (threshold && label_of(*value, mask.palette) != kIgnoredLabel) {
-      const int side = level(*value) >= *threshold ? 1 : 0;
-      pixels[side] += count;
-      extreme[side] = side == 0 ? std::min(extreme[0], level(*value)) : std::max(extreme[1], level(*value));
-      return;
-    }
-    add(result.counts, *value, count);
-    if (reader.is_on_slope(first + count / 2)) add(result.on_slope, *value, count);
-  });
-  for (int side = 0; side < 2; ++side) {
-    if (pixels[side] > 0) result.counts[static_cast<int64_t>(extreme[side])] += pixels[side];
+  int64_t changes = 0;
+  for (size_t i = 0; i < mask.values.size(); ++i) {
+    result.highest = std::max(result.highest, mask.values[i]);
+    changes += i >= mask.channels && std::islessgreater(mask.values[i], mask.values[i - mask.channels]) ? 1 : 0;
   }
-  result.alpha_splits_a_color =
-      std::ranges::any_of(by_alpha[0], [&](const auto& clear) { return by_alpha[1].contains(clear.first); });
-  count_border(mask, reader, result);
+  result.changes = static_cast<double>(changes) / static_cast<double>(mask.values.size());
+  try {
+    CensusTaker(mask, *this, result).count();
+  } catch (const InputError& error) {
+    return {.fault = error.what(), .highest = result.highest, .changes = result.changes};
+  }
   return result;
 }
 
@@ -276,32 +409,39 @@ std::vector<int16_t> ClassMap::decode(const Image& mask) const {
 Image ClassMap::encode(std::span<const int16_t> labels, const Shape& size, const ImageSource& source) const {
   TAPELINE_CHECK(std::ssize(labels) == size.product(), "encode: {} labels for a size of {}", labels.size(),
                  to_string(size));
-  const bool colored = std::ranges::any_of(classes, [](const ClassEntry& entry) { return entry.value.index() == 1; });
-  Image mask{.size = size, .channels = colored ? 3 : 1, .source = source};
-  // A row for each class, and perhaps one for no data.
-  std::vector<float> table;
-  for (const ClassEntry& entry : classes) {
-    const auto* color = std::get_if<Color>(&entry.value);
-    for (int c = 0; c < mask.channels; ++c)
-      table.push_back(static_cast<float>(color != nullptr ? (*color)[c] : level(entry.value)));
+  Image mask{.size = size, .source = source};
+  if (overlap && !layers.empty()) return encode_layers(*this, labels, std::move(mask));
+  std::map<int16_t, MaskValue> values = values_by_label();
+  const bool colored = std::ranges::any_of(values, [](const auto& entry) { return entry.second.index() == 1; });
+  if (std::ranges::find(labels, kIgnoredLabel) != labels.end()) values[kIgnoredLabel] = value_for_nodata(*this);
+  mask.channels = colored ? 3 : 1;
+  std::map<int16_t, std::array<float, 3>> pixels;
+  double low = 0, high = 0;
+  for (const auto& [label, value] : values) {
+    const auto* color = std::get_if<Color>(&value);
+    pixels[label].fill(color != nullptr ? 0 : stand_in_for(std::get<int64_t>(value), mask.large_labels));
+    if (color != nullptr) std::ranges::copy(*color, pixels[label].begin());
+    low = std::min(low, level_of(value));
+    high = std::max(high, level_of(value));
   }
-  if (std::ranges::find(labels, kIgnoredLabel) != labels.end()) {
-    mask.nodata = static_cast<float>(value_for_nodata(*this));
-    table.insert(table.end(), mask.channels, *mask.nodata);
-  }
-  const auto [low, high] = std::ranges::minmax(table);
-  if (low < 0 || high > 255) mask.type = low >= 0 && high <= 65535 ? SampleType::UInt16 : SampleType::Int32;
-  if (!colored && mask.type == SampleType::UInt8) {
+  if (values.contains(kIgnoredLabel)) mask.nodata = pixels[kIgnoredLabel][0];
+  if (low < 0 || high > 65535) {
+    mask.type = low >= INT32_MIN && high <= INT32_MAX ? SampleType::Int32
+                : low >= 0 && high <= UINT32_MAX      ? SampleType::UInt32
+                                                      : SampleType::Float64;
+  } else if (high > 255) {
+    mask.type = SampleType::UInt16;
+  } else if (!colored) {
     if (one_bit && high <= 1) mask.type = SampleType::Bit;
     mask.palette = palette;
     if (!palette.empty()) mask.palette.resize(std::max(palette.size(), static_cast<size_t>(high) + 1));
   }
   mask.values.resize(labels.size() * mask.channels);
+  auto pixel = pixels.end();
   for (size_t i = 0; i < labels.size(); ++i) {
-    const bool ignored = labels[i] == kIgnoredLabel;
-    TAPELINE_CHECK(ignored || (labels[i] >= 0 && labels[i] < this->size()), "encode: there is no class {}", labels[i]);
-    const int64_t row = ignored ? this->size() : labels[i];
-    for (int c = 0; c < mask.channels; ++c) mask.values[i * mask.channels + c] = table[row * mask.channels + c];
+    if (i == 0 || labels[i] != labels[i - 1]) pixel = pixels.find(labels[i]);
+    TAPELINE_CHECK(pixel != pixels.end(), "encode: no value has the label {}", labels[i]);
+    std::copy_n(pixel->second.begin(), mask.channels, &mask.values[i * mask.channels]);
   }
   return mask;
 }

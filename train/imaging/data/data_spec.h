@@ -115,6 +115,8 @@ struct Conventions {
   bool adapts_inputs = true;
   /// If not, `normalize: auto` is `zscore`, and fine-tuning takes over no preprocessing.
   bool fits_values = true;
+  /// If not, nothing is asked, and dataset.json, layers, time points and labels above 2^24 are not looked for.
+  bool inspects = true;
 
   /// Throws InputError for a later release's.
   static Conventions of_format(int format);
@@ -155,7 +157,7 @@ struct DataSpec {
 
   /// A model learns labels, or else values.
   bool learns_labels() const { return target.channels == 0; }
-  int64_t out_channels() const { return learns_labels() ? classes.size() : target.channels; }
+  int64_t out_channels() const { return learns_labels() ? classes.outputs() : target.channels; }
 
   /// How an image's file is read.
   Reading reading(Purpose purpose) const;

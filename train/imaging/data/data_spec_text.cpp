@@ -84,10 +84,17 @@ Json value_json(const MaskValue& value) {
 MaskValue to_value(const Json& json) {
   return json.is_array() ? MaskValue(json.get<Color>()) : MaskValue(json.get<int64_t>());
 }
-std::vector<MaskValue> to_values(const Json& parent, const char* key) {
+
+/// A list is written as its first value, and the others under a key of their own.
+std::vector<MaskValue> to_values(const Json& parent, const char* first, const char* others) {
   std::vector<MaskValue> values;
-  for (const Json& entry : parent.value(key, Json::array())) values.push_back(to_value(entry));
+  if (parent.contains(first)) values.push_back(to_value(parent[first]));
+  for (const Json& entry : parent.value(others, Json::array())) values.push_back(to_value(entry));
   return values;
+}
+void add_values(Json& parent, const char* first, const char* others, const std::vector<MaskValue>& values) {
+  if (!values.empty()) parent[first] = value_json(values[0]);
+  for (size_t i = 1; i < values.size(); ++i) parent[others].push_back(value_json(values[i]));
 }
 
 DataSpec parse(const Json& json) {
@@ -96,10 +103,12 @@ DataSpec parse(const Json& json) {
                 .in_channels = json.at("in_channels")};
   const Json &masks = json.at("masks"), &targets = json.at("targets");
   for (const Json& entry : masks.at("classes"))
-    spec.classes.classes.push_back({to_value(entry.at("value")), entry.at("name"), to_values(entry, "more_values")});
-  spec.classes.more_ignored = to_values(masks, "more_ignored");
+    spec.classes.classes.push_back({to_values(entry, "value", "more_values"), entry.at("name")});
+  spec.classes.ignore = to_values(masks, "ignore", "more_ignored");
+  spec.classes.layers = masks.value("layers", spec.classes.layers);
+  spec.classes.nearest = masks.value("nearest", false);
+  spec.classes.overlap = masks.value("overlap", false);
   if (masks.contains("channel")) spec.classes.channel = masks["channel"].get<uint16_t>();
-  if (masks.contains("ignore")) spec.classes.ignore = to_value(masks["ignore"]);
   if (masks.contains("threshold")) spec.classes.threshold = masks["threshold"].get<double>();
   masks.at("palette").get_to(spec.classes.palette);
   spec.classes.one_bit = masks.at("one_bit");
@@ -146,7 +155,7 @@ bool is_consistent(const DataSpec& spec) {
   const TargetSpec& target = spec.target;
   const auto is_flip = [&](int flip) { return flip >= 0 && flip < 1 << spec.dims; };
   return (spec.dims == 2 || spec.dims == 3) && is_count(spec.in_channels) && is_count(spec.out_channels()) &&
-         (!spec.learns_labels() || (spec.classes.size() >= 2 && spec.classes.size() <= INT16_MAX)) &&
+         (!spec.learns_labels() || spec.classes.is_consistent()) &&
          std::ssize(target.scaling.offset) == target.channels && std::ssize(target.scaling.scale) == target.channels &&
          (!task_rules(spec.task).has_objects || spec.classes.size() == 3) &&
          spec.learns_labels() == task_rules(spec.task).has_masks &&
@@ -164,7 +173,7 @@ Conventions Conventions::of_format(int format) {
                      DataSpec::kFormat);
   }
   // Version 0.1.0 has format 1.
-  return {format, format >= 2, format >= 3, format >= 3, format >= 3, format >= 3};
+  return {format, format >= 2, format >= 3, format >= 3, format >= 3, format >= 3, format >= 3};
 }
 
 void DataSpec::follow(int format) {
@@ -177,14 +186,13 @@ void DataSpec::follow(int format) {
 
 std::string DataSpec::to_text() const {
   Json masks = {{"classes", Json::array()}, {"palette", classes.palette}, {"one_bit", classes.one_bit}};
-  for (const ClassEntry& entry : classes.classes) {
-    masks["classes"].push_back({{"name", entry.name}, {"value", value_json(entry.value)}});
-    for (const MaskValue& value : entry.more_values)
-      masks["classes"].back()["more_values"].push_back(value_json(value));
-  }
-  for (const MaskValue& value : classes.more_ignored) masks["more_ignored"].push_back(value_json(value));
+  for (const ClassEntry& entry : classes.classes)
+    add_values(masks["classes"].emplace_back(Json{{"name", entry.name}}), "value", "more_values", entry.values);
+  add_values(masks, "ignore", "more_ignored", classes.ignore);
+  if (!classes.layers.empty()) masks["layers"] = classes.layers;
+  if (classes.nearest) masks["nearest"] = true;
+  if (classes.overlap) masks["overlap"] = true;
   if (classes.channel) masks["channel"] = *classes.channel;
-  if (classes.ignore) masks["ignore"] = value_json(*classes.ignore);
   if (classes.threshold) masks["threshold"] = *classes.threshold;
   if (smallest_object > 0) masks["smallest_object"] = smallest_object;
   const Json targets = {{"channels", target.channels},         {"type", target.type},

@@ -22,28 +22,37 @@ constexpr int64_t kLeastReadingBytes = 256 << 20;
 void check_against_config(const DataSpec& spec, const Config& config, Findings& findings) {
   const int64_t needed = spec.out_channels();
   if (needed == 0) return;
-  const char* what = spec.learns_labels() ? "classes, background included" : "target channels";
+  const char* what = spec.classes.overlap   ? "overlapping classes"
+                     : spec.learns_labels() ? "classes, background included"
+                                            : "target channels";
   if (config.model.out_channels.value_or(needed) != needed) {
     findings.problems.push_back(fmt::format("{} is {}, but the data has {} {}", config.where("model.out_channels"),
                                             *config.model.out_channels, needed, what));
   }
   for (const LossTerm& term : config.loss) {
     if (term.type != "cross_entropy" || !term.options.has("class_weights")) continue;
-    if (const int64_t given = std::ssize(term.options.numbers("class_weights")); given != needed) {
-      findings.problems.push_back(fmt::format("{} has {} weights, but the data has {} {}",
-                                              config.where("loss.cross_entropy.class_weights"), given, needed, what));
-    }
+    const int64_t given = std::ssize(term.options.numbers("class_weights"));
+    if (given == (spec.classes.overlap ? 2 : needed)) continue;
+    findings.problems.push_back(fmt::format(
+        "{} has {} weights, but {}", config.where("loss.cross_entropy.class_weights"), given,
+        spec.classes.overlap ? "overlapping classes take two: for the pixels outside a class, and for those inside"
+                             : fmt::format("the data has {} {}", needed, what)));
   }
 }
 
 /// Adds a mask to the summary if it is for training. Returns whether it has foreground.
 bool count_classes(const Surveyed& pair, const ClassMap& classes, DataSummary& summary) {
   bool foreground = false;
-  if (pair.training) summary.ignored_pixels += pair.mask.nodata_pixels;
+  if (pair.training) {
+    summary.ignored_pixels += pair.mask.nodata_pixels;
+    summary.pixels += pair.size.product();
+  }
   for (const auto& [value, count] : pair.mask.counts) {
     const int16_t label = classes.label_of(value, pair.mask.palette).value_or(kIgnoredLabel);
     foreground = foreground || label > 0;
-    if (pair.training) (label == kIgnoredLabel ? summary.ignored_pixels : summary.class_pixels[label]) += count;
+    if (!pair.training) continue;
+    if (label == kIgnoredLabel) summary.ignored_pixels += count;
+    for (int64_t c = 0; c < classes.size(); ++c) summary.class_pixels[c] += classes.has_class(label, c) ? count : 0;
   }
   return foreground;
 }
@@ -121,8 +130,9 @@ void count_scored(std::vector<Surveyed>& pairs, const ClassMap& classes) {
   }
 }
 
-/// Evenly spaced among each class's pixels.
-std::vector<std::vector<int64_t>> find_foreground(const std::vector<int16_t>& labels, int64_t classes) {
+/// Evenly spaced among each label's pixels.
+std::vector<std::vector<int64_t>> find_foreground(const std::vector<int16_t>& labels) {
+  const int64_t classes = labels.empty() ? 0 : 1 + std::max<int16_t>(std::ranges::max(labels), 0);
   std::vector<int64_t> total(classes), seen(classes);
   for (const int16_t label : labels) total[std::max<int16_t>(label, 0)] += label > 0 ? 1 : 0;
   std::vector<std::vector<int64_t>> pixels(classes);
@@ -135,10 +145,10 @@ std::vector<std::vector<int64_t>> find_foreground(const std::vector<int16_t>& la
   return pixels;
 }
 
-void prepare_for_sampling(Example& example, const DataConfig& config, int64_t classes) {
+void prepare_for_sampling(Example& example, const DataConfig& config) {
   example.missing = std::vector<bool>();
   if (changes_intensity(config.augment)) example.statistics = measure_channels(example.image);
-  if (config.foreground_share > 0) example.foreground = find_foreground(example.labels, classes);
+  if (config.foreground_share > 0) example.foreground = find_foreground(example.labels);
   if (std::ranges::count(example.labels, kIgnoredLabel) > 0 ||
       std::ranges::any_of(example.targets, [](float value) { return std::isnan(value); })) {
     example.scored =
@@ -194,22 +204,23 @@ class Dataset::Cache {
 
 Dataset::Dataset(const Config& config, const TaskTargets& task, int threads, int format, const std::string& stored)
     : task_(&task), spec_(DataSpec::for_config(config, format)) {
-  Findings findings;
+  Findings findings{.is_settled = !spec_.conventions.inspects};
   const std::optional<DataSpec> source = source_of(config, spec_, stored);
   const Readers readers{threads, std::max(config.data.cache_mib << 20, kLeastReadingBytes)};
-  std::vector<Surveyed> pairs =
-      survey(split_cases(config, spec_.channel_files, findings), spec_, task, readers, findings);
+  std::vector<Surveyed> pairs = split_cases(config, spec_.channel_files, findings);
+  if (!pairs.empty()) task.preview(pairs, config, spec_, findings);
+  pairs = survey(std::move(pairs), spec_, task, readers, findings);
   if (!pairs.empty()) {
     spec_.in_channels = choose_channels(pairs, config, findings);
     fit_steps(pairs, config, source, spec_, findings);
     task.fit(pairs, config, spec_, findings);
-    check_against_config(spec_, config, findings);
+    if (findings.questions.empty()) check_against_config(spec_, config, findings);
     count_scored(pairs, spec_.classes);
-    check_scored(pairs, findings);
+    if (findings.questions.empty()) check_scored(pairs, findings);
     if (spec_.dims == 3 && std::ranges::all_of(pairs, [](const Surveyed& pair) { return pair.size[0] == 1; })) {
-      findings.problems.push_back(fmt::format("{} is 3, but every image in {} has a single slice",
-                                              config.where("model.dims"),
-                                              config.data.train.source.type + config.data.train.images.string()));
+      findings.problems.push_back(fmt::format(
+          "{} is 3, but every image in {} has a single slice", config.where("model.dims"),
+          config.data.train.images.empty() ? config.data.train.source.type : config.data.train.images[0].string()));
     }
   }
   findings.fail_on_problems();
@@ -221,7 +232,7 @@ Dataset::Dataset(const Config& config, const TaskTargets& task, int threads, int
   fit_values(pairs, config, source, task, readers_, spec_, findings);
   cache_ = std::make_unique<Cache>(config.data, readers_);
 
-  check_split(pairs, spec_.classes, findings);
+  check_split(pairs, config, spec_.classes, findings);
   std::vector<std::string> absent;
   for (int64_t label = 0; label < spec_.classes.size(); ++label) {
     if (summary_.class_pixels[label] == 0) absent.push_back(spec_.classes.name(label));
@@ -234,6 +245,7 @@ Dataset::Dataset(const Config& config, const TaskTargets& task, int threads, int
   }
   summary_.warnings = std::move(findings.warnings);
   summary_.notes = std::move(findings.notes);
+  summary_.advice = std::move(findings.advice);
 }
 
 Dataset::~Dataset() = default;
@@ -276,7 +288,7 @@ std::shared_ptr<const Example> Dataset::example(Split split, int64_t index) cons
   if (split == Split::Train) {
     example->move_targets_to_model();
     task_->prepare(*example);
-    prepare_for_sampling(*example, cache_->config, spec_.classes.size());
+    prepare_for_sampling(*example, cache_->config);
   }
   cache_->offer(&file, example);
   return example;

@@ -33,6 +33,8 @@ struct DataSummary {
   /// Pixels of each class in the training masks, and those that are ignored.
   std::vector<int64_t> class_pixels;
   int64_t ignored_pixels = 0;
+  /// All of theirs, which is less than the sum where classes overlap.
+  int64_t pixels = 0;
   /// For each axis, over the training images, on the model's grid.
   Shape smallest, median, largest;
   /// Memory that all examples would take in the cache.
@@ -42,13 +44,15 @@ struct DataSummary {
   std::string digest;
   std::vector<std::string> warnings;
   std::vector<std::string> notes;
+  /// As in Findings.
+  std::vector<Answer> advice;
 };
 
 /// A config's training and validation files. Threads may share one.
 class Dataset {
  public:
-  /// Reads every file once. Throws one InputError that lists every problem. A run that has begun gives its
-  /// DataSpec's `format`, and its text as `stored`.
+  /// Reads every file once. Throws one InputError that lists every problem, or Questions. A run that has begun gives
+  /// its DataSpec's `format`, and its text as `stored`.
   Dataset(const Config& config, const TaskTargets& task, int threads, int format = DataSpec::kFormat,
           const std::string& stored = "");
   ~Dataset();

@@ -12,7 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMostNamed = 3;
 constexpr const char* kFormats = "PNG, JPEG, BMP, GIF, TIFF, NIfTI, NRRD or MetaImage";
 
 bool is_other_image_format(const fs::path& file) {
@@ -38,11 +37,12 @@ bool match_from(std::string_view pattern, std::string_view path, PatternMatch& m
     match.variant += pattern.substr(0, plain);
     return match_from(pattern.substr(plain), path.substr(plain), match);
   }
-  const std::string known = match.id;
+  const std::string known = match.id, starred = match.starred;
   for (size_t i = 0; i < room + (is_star ? 1 : 0); ++i) {
     const std::string_view text = path.substr(0, is_id ? room - i : i);
     if (is_id && !known.empty() && text != known) continue;
     match.id = is_id ? text : known;
+    match.starred = is_id ? starred : starred + (starred.empty() ? "" : "/") + std::string(text);
     match.variant.replace(kept, std::string::npos, is_id ? kIdMark : text);
     if (match_from(pattern.substr(is_id ? kIdMark.size() : 1), path.substr(text.size()), match)) return true;
   }
@@ -75,6 +75,13 @@ fs::path below_base(const Listing& listing, const fs::path& file) {
   return listing.base.empty() ? file : file.lexically_relative(listing.base);
 }
 
+void pass_over(Listing& listing, const fs::path& folder, int levels_below) {
+  const Contents contents(folder);
+  std::ranges::copy_if(contents.files, std::back_inserter(listing.passed_over), is_image_name);
+  for (size_t i = 0; i < contents.folders.size() && levels_below > 0; ++i)
+    pass_over(listing, contents.folders[i], levels_below - 1);
+}
+
 /// `seen` stops a link that leads back up.
 void add_folder(Listing& listing, const fs::path& folder, std::set<fs::path>& seen) {
   const Contents contents = readable_contents(folder);
@@ -88,7 +95,7 @@ void add_folder(Listing& listing, const fs::path& folder, std::set<fs::path>& se
     if (deeper) {
       add_folder(listing, subfolder, seen);
     } else {
-      std::ranges::copy_if(Contents(subfolder).files, std::back_inserter(listing.passed_over), is_image_name);
+      pass_over(listing, subfolder, 2);
     }
   }
 }
@@ -111,7 +118,8 @@ void add_matches(Listing& listing, const fs::path& folder, const fs::path::itera
     if (!is_image_name(file)) {
       if (is_other_image_format(file)) listing.unreadable.push_back(file);
     } else if (match) {
-      listing.files.push_back({listing.has_ids() ? match->id : without_extension(below), file, match->variant});
+      listing.files.push_back({listing.has_ids() ? match->id : without_extension(below), file, match->variant,
+                               without_extension(match->starred)});
     } else {
       listing.passed_over.push_back(file);
     }
@@ -166,11 +174,6 @@ Listing::Listing(const fs::path& source, Findings& findings) : source(source) {
   std::ranges::sort(files, [](const ListedFile& a, const ListedFile& b) {
     return std::tie(a.key, a.path.native()) < std::tie(b.key, b.path.native());
   });
-}
-
-std::string count_and_name(const std::vector<fs::path>& files, std::string_view noun) {
-  return fmt::format("{} {}{}: {}", files.size(), noun, files.size() == 1 ? "" : "s",
-                     join({files.begin(), files.end()}, ", ", kMostNamed));
 }
 
 void report_skipped(const std::vector<Listing>& listings, const std::vector<CaseFiles>& cases, Findings& findings) {

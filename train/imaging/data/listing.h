@@ -1,3 +1,4 @@
+// The image files that a folder or a pattern stands for.
 #pragma once
 
 #include "train/imaging/data/pairing.h"
@@ -11,6 +12,8 @@ struct PatternMatch {
   std::string id;
   /// The pattern, with the text that each `*` stood for in its place.
   std::string variant;
+  /// Those texts alone.
+  std::string starred;
 };
 
 /// Neither `{id}` nor `*` reaches over a slash. Every `{id}` stands for the same text, which is as long as it can be.
@@ -23,7 +26,8 @@ struct ListedFile {
   /// Its `{id}`, or else its path below the listing's `base`, without the extension.
   std::string key;
   std::filesystem::path path;
-  std::string variant;
+  /// As in PatternMatch, but `starred` without the extension.
+  std::string variant, starred;
 };
 
 /// The image files that a folder, a pattern or a file's own path stands for. Hidden files are never among them.
@@ -47,8 +51,5 @@ struct Listing {
 
 /// Counts and names what the listings skipped, except for the files that `cases` use.
 void report_skipped(const std::vector<Listing>& listings, const std::vector<CaseFiles>& cases, Findings& findings);
-
-/// As "3 files: a.png, b.png, c.png", with only the first few names.
-std::string count_and_name(const std::vector<std::filesystem::path>& files, std::string_view noun);
 
 }  // namespace tapeline

@@ -64,13 +64,20 @@ AffixPair best_affixes(const Grouping& first, const Grouping& second) {
 }  // namespace
 
 std::vector<Grouping> groupings(const Listing& listing, bool may_be_channels) {
-  Grouping by_key{.whole = listing.has_ids()}, by_stem, by_folder, by_number;
+  Grouping by_key{.whole = listing.has_ids()}, by_stem, by_folder, by_number, by_stars;
   bool numbered = may_be_channels;
   for (const ListedFile& file : listing.files) {
     const std::filesystem::path key = file.key;
     by_key.files[file.key].push_back(file);
     by_stem.files[key.filename()].push_back(file);
     by_folder.files[key.parent_path()].push_back(file);
+    std::filesystem::path starred;
+    auto name = key.begin();
+    for (const auto& part : std::filesystem::path(by_key.whole ? "" : listing.pattern)) {
+      if (part.string().find('*') != std::string::npos) starred /= *name;
+      ++name;
+    }
+    by_stars.files[starred].push_back(file);
     const size_t cut = file.key.size() - std::min<size_t>(file.key.size(), 5);
     numbered = numbered && cut > 0 && file.key[cut] == '_' &&
                file.key.find_first_not_of("0123456789", cut + 1) == std::string::npos;
@@ -83,6 +90,7 @@ std::vector<Grouping> groupings(const Listing& listing, bool may_be_channels) {
   if (nested && by_stem.files.size() == count) possible.push_back(by_stem);
   if (nested && by_folder.files.size() == count) possible.push_back(by_folder);
   if (!by_key.whole && numbered && by_number.files.size() < count) possible.push_back(by_number);
+  if (nested && !by_stars.files.contains("") && by_stars.files.size() == count) possible.push_back(by_stars);
   return possible;
 }
 

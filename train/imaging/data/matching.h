@@ -27,7 +27,7 @@ struct Grouping {
 };
 
 /// The likeliest first: by key. A folder's files may also be channels that are numbered `_0000`, `_0001` and so on, and
-/// those in subfolders may go by their own names or by their folders'.
+/// those in subfolders may go by their own names, by their folders', or by the names that a pattern's stars match.
 std::vector<Grouping> groupings(const Listing& listing, bool may_be_channels);
 
 struct AffixPair {

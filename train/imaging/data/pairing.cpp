@@ -5,7 +5,9 @@
 
 #include <set>
 
+#include "train/imaging/data/dataset_json.h"
 #include "train/imaging/data/matching.h"
+#include "train/imaging/data/roles.h"
 #include "train/imaging/data/source.h"
 
 namespace tapeline {
@@ -13,31 +15,42 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMaxListed = 200;
+/// The cases that a dataset.json lists.
+std::vector<CaseFiles> listed_cases(const fs::path& file, Findings& findings,
+                                    std::vector<std::string>* channel_files) try {
+  std::vector<CaseFiles> cases = DatasetJson(file).cases;
+  if (cases.empty()) fail<InputError>("{}: lists no cases under the key \"dataset\"", file.string());
+  for (size_t c = 0; channel_files != nullptr && cases[0].images.size() > 1 && c < cases[0].images.size(); ++c)
+    channel_files->push_back(fmt::format("{{id}}_{:04}", c));
+  return cases;
+} catch (const InputError& error) {
+  findings.problems.emplace_back(error.what());
+  return {};
+}
 
-/// Version 0.1.0 read no GIF, NRRD or MetaImage, so folders that it took may hold previews or copies in those formats.
-void skip_strays(Listing& images, Listing& targets, Findings& findings) {
-  if (!images.pattern.empty() || !targets.pattern.empty()) return;
-  std::array without = {images, targets};
-  std::vector<fs::path> strays;
-  for (Listing& listing : without) {
-    std::erase_if(listing.files, [&](const ListedFile& file) {
-      const std::string extension = lower_case(file.path.extension().string()) + " ";
-      const bool stray = std::string_view(".gif .nrrd .nhdr .mha .mhd ").find(extension) != std::string_view::npos;
-      if (stray) strays.push_back(file.path);
-      return stray;
-    });
-    if (listing.files.empty()) return;
+/// Asks if a folder's own images are fewer than those below it that no case uses.
+void ask_of_subfolders(const Listing& images, const Listing& targets, const std::vector<CaseFiles>& cases,
+                       Findings& findings) {
+  std::set<fs::path> below;
+  for (const fs::path& file : images.passed_over) {
+    if ((roles_in(file.parent_path().lexically_relative(images.base)) & ~(kImageRole | kTrainRole)) == 0)
+      below.insert(file);
   }
-  const auto all_pair = [](const Listing& first, const Listing& second, bool may_be_channels) {
-    const Pairing pairing = best_pairing(groupings(first, may_be_channels), groupings(second, false));
-    return pairing.orphans() == 0 && groupings(first, false)[0].files.size() == first.files.size() &&
-           pairing.second.files.size() == second.files.size();
+  for (const CaseFiles& files : cases) {
+    for (const fs::path& file : files.targets) below.erase(file);
+  }
+  if (!images.pattern.empty() || below.size() <= images.files.size()) return;
+  fs::path stars;
+  for ([[maybe_unused]] const fs::path& part : below.rbegin()->lexically_relative(images.base)) stars /= "*";
+  const auto with = [&](const fs::path& end, std::string meaning) {
+    Answer answer{{{"data.train.images", yaml_text(images.base / end)}}, std::move(meaning)};
+    if (targets.pattern.empty() && !targets.passed_over.empty())
+      answer.settings.emplace_back("data.train.targets", yaml_text(targets.base / end));
+    return answer;
   };
-  if (strays.empty() || all_pair(images, targets, true) || !all_pair(without[0], without[1], false)) return;
-  std::tie(images, targets) = std::pair(without[0], without[1]);
-  findings.warnings.push_back("GIF, NRRD and MetaImage files do not pair here, which skips " +
-                              count_and_name(strays, "file"));
+  findings.ask({fmt::format("{}: has {} images of its own, and in subfolders {}", images.source.string(),
+                            images.files.size(), count_and_name({below.begin(), below.end()}, "image")),
+                {with(stars, "those in the subfolders are meant"), with("*", "only its own are meant")}});
 }
 
 void drop_duplicates(Listing& listing, Findings& findings) {
@@ -113,15 +126,15 @@ class CaseFinder {
     for (const auto& [name, files] : pairing.first.files)
       append(cases_[std::string(image_affix.strip(name))].images, files);
     for (const auto& [name, files] : pairing.second.files) {
-      append(cases_[std::string(target_affix.strip(name))].targets, files);
+      CaseFiles& own = cases_[std::string(target_affix.strip(name))];
+      append(own.targets, files);
+      for (size_t i = 0; i < files.size() && targets.has_ids() && !files[0].starred.empty(); ++i)
+        own.target_names.push_back(files[i].starred);
       if (files.size() > 1 && !masks)
         findings_.problems.push_back(
             fmt::format("{}: is one of {} targets of one case", files[0].path.string(), files.size()));
     }
-    if (pairing.second.files.size() < targets.files.size() && masks)
-      findings_.notes.push_back(
-          fmt::format("a case's targets in {} are merged, as one object each", targets.source.string()));
-    drop_orphans(images, targets, paired);
+    drop_orphans(images, targets, target_affix, paired);
   }
 
   /// Gives each case a further image, or its `scored` mask.
@@ -153,7 +166,7 @@ class CaseFinder {
   std::vector<CaseFiles> cases() const {
     std::vector<CaseFiles> all;
     for (const auto& [name, files] : cases_) {
-      if (files.images.size() == channels.size()) all.push_back({name, files.images, files.targets, files.scored});
+      if (files.images.size() == channels.size()) all.emplace_back(files).name = name;
     }
     return all;
   }
@@ -163,7 +176,7 @@ class CaseFinder {
 
  private:
   /// Published sets often have targets for only some images. A pattern for the targets says that those are wanted.
-  void drop_orphans(const Listing& images, const Listing& targets, size_t paired) {
+  void drop_orphans(const Listing& images, const Listing& targets, const Affix& affix, size_t paired) {
     names_are_ids = images.has_ids() || targets.has_ids();
     std::vector<fs::path> unlabelled;
     for (const auto& [name, files] : cases_) {
@@ -180,14 +193,14 @@ class CaseFinder {
                                                targets.source.string(), count_and_name(unlabelled, "image")));
       return;
     }
-    for (const fs::path& file : unlabelled) {
-      const bool advise = file == unlabelled[0] && !targets.has_ids();
-      findings_.problems.push_back(fmt::format("{}: has no target in {}{}", file.string(), targets.source.string(),
-                                               !advise ? ""
-                                               : paired > 0
-                                                   ? "; to skip such images, give the targets as a pattern with {id}"
-                                                   : "; to pair other names, give both as patterns with {id}"));
-    }
+    const std::string advice =
+        paired == 0
+            ? "to pair other names, give both as patterns with {id}"
+            : "to skip such images, give the targets as " +
+                  (targets.pattern.empty() ? (targets.base / affix.around(kIdMark)).string() : "a pattern with {id}");
+    for (const fs::path& file : unlabelled)
+      findings_.problems.push_back(
+          fmt::format("{}: has no target in {}; {}", file.string(), targets.source.string(), advice));
   }
 
   Findings& findings_;
@@ -196,45 +209,43 @@ class CaseFinder {
 
 }  // namespace
 
-void Findings::fail_on_problems() const {
-  if (problems.size() == 1) throw InputError(problems[0]);
-  if (!problems.empty())
-    fail<InputError>("the data has {} problems:\n  {}", problems.size(), join(problems, "\n  ", kMaxListed));
-}
-
 std::vector<CaseFiles> find_cases(const Folders& folders, Findings& findings, bool masks,
                                   std::vector<std::string>* channel_files) {
   if (!folders.source.type.empty()) return cases_of(folders.source, findings);
-  std::vector<Listing> listings = {{folders.images, findings}};
-  for (const fs::path& source : folders.more_images) listings.emplace_back(source, findings);
+  if (folders.targets.extension() == ".json") return listed_cases(folders.targets, findings, channel_files);
+  std::vector<Listing> listings;
+  for (const fs::path& source : folders.images) listings.emplace_back(source, findings);
   const size_t image_lists = listings.size();
-  listings.emplace_back(folders.targets, findings);
+  const bool has_targets = !folders.targets.empty();
+  listings.emplace_back(has_targets ? folders.targets : folders.images.at(0), findings);
   if (!folders.scored.empty()) listings.emplace_back(folders.scored, findings);
   if (std::ranges::any_of(listings, [](const Listing& listing) { return listing.files.empty(); })) return {};
   try {
-    separate_kinds({listings.data(), image_lists}, listings[image_lists],
-                   folders.scored.empty() ? nullptr : &listings.back(), masks);
+    if (has_targets)
+      separate_kinds({listings.data(), image_lists}, listings[image_lists],
+                     folders.scored.empty() ? nullptr : &listings.back(), masks);
   } catch (const InputError& error) {
     findings.problems.emplace_back(error.what());
     return {};
   }
-  skip_strays(listings[0], listings[image_lists], findings);
   for (Listing& listing : listings) {
     drop_duplicates(listing, findings);
     // Files that are named one by one belong together.
-    if (listing.files[0].path == listing.source && listings[0].files[0].path == folders.images)
+    if (listing.files[0].path == listing.source && listings[0].files[0].path == folders.images[0])
       listing.files[0].key = listings[0].files[0].key;
   }
 
   CaseFinder finder(findings);
-  finder.pair(listings[0], listings[image_lists], masks);
+  finder.pair(listings[0], listings[image_lists], masks || !has_targets);
   for (size_t i = 1; i < listings.size(); ++i) {
     if (i != image_lists) finder.add(listings[i], i > image_lists);
   }
-  const std::vector<CaseFiles> cases = finder.cases();
+  std::vector<CaseFiles> cases = finder.cases();
+  for (CaseFiles& files : cases) files.is_own_target = !has_targets;
   if (!listings[0].has_ids() && listings[0].pattern.empty() && listings[0].files[0].key.find('/') != std::string::npos)
-    findings.notes.push_back(fmt::format("the images are in subfolders of {}", folders.images.string()));
+    findings.notes.push_back(fmt::format("the images are in subfolders of {}", folders.images[0].string()));
   report_skipped(listings, cases, findings);
+  if (channel_files != nullptr) ask_of_subfolders(listings[0], listings[image_lists], cases, findings);
   if (channel_files != nullptr && finder.channels.size() > 1) *channel_files = portable(finder.channels);
   return cases;
 }

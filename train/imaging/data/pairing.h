@@ -1,6 +1,9 @@
+// Finds the cases in folders and patterns.
 #pragma once
 
 #include <tapeline/imaging_config.h>
+
+#include "train/imaging/data/findings.h"
 
 namespace tapeline {
 
@@ -12,29 +15,25 @@ struct CaseFiles {
   std::string name;
   /// Their channels are joined in this order.
   std::vector<std::filesystem::path> images;
-  /// If there are several, each is one object.
+  /// If there are several, each is one object, or one layer.
   std::vector<std::filesystem::path> targets;
   /// If there is one, only its pixels that are not 0 count.
   std::filesystem::path scored;
   /// If set, the case is its number `index`, and the paths above only name it in messages.
   std::shared_ptr<const DataSource> source;
   size_t index = 0;
-};
-
-/// What a look at the data has to tell its user.
-struct Findings {
-  std::vector<std::string> problems;
-  std::vector<std::string> warnings;
-  /// Choices that were made for the user: the class mapping, an affix.
-  std::vector<std::string> notes;
-
-  /// Throws one InputError that lists the problems, if there are any.
-  void fail_on_problems() const;
+  /// For each target, what its pattern's stars stood for, if it has any.
+  std::vector<std::string> target_names;
+  /// Whether the image stands in as the target, which then only names it in messages.
+  bool is_own_target = false;
+  /// If set, the files are series of volumes, and the case is this one of them.
+  std::optional<int64_t> time_point;
 };
 
 /// The cases in folders or patterns, in byte order of their names. Missing folders, orphans and duplicates become
-/// problems. `masks` says whether the targets are masks. If each case has several images, `channel_files` receives a
-/// pattern for each, such as "{id}_0001" or "{id}/t2".
+/// problems. Without `targets`, each image is its own. `masks` says whether the targets are masks. `channel_files` is
+/// given for the training set, and if each case has several images receives a pattern for each, such as "{id}_0001" or
+/// "{id}/t2".
 std::vector<CaseFiles> find_cases(const Folders& folders, Findings& findings, bool masks = true,
                                   std::vector<std::string>* channel_files = nullptr);
 

@@ -6,6 +6,8 @@
 
 #include "train/imaging/config/task_rules.h"
 #include "train/imaging/data/data_spec.h"
+#include "train/imaging/data/dataset_json.h"
+#include "train/imaging/data/roles.h"
 #include "train/imaging/data/source.h"
 #include "train/imaging/images/formats.h"
 #include "train/imaging/images/reading.h"
@@ -23,10 +25,21 @@ uint64_t hash_of(const Range& range, uint64_t seed) {
 
 uint64_t hash_image(const Image& image, uint64_t seed) { return hash_of(image.values, hash_of(image.size, seed)); }
 
+void take_spacing_beside(const fs::path& file, Image& image) {
+  if (image.source.format != "tiff" || !image.source.geometry || grid_of(image).has_spacing()) return;
+  const std::vector<double> spacing = spacing_beside(file);
+  if (spacing.size() < 2 || spacing.size() > 3) return;
+  ImageGeometry geometry = *image.source.geometry;
+  geometry.grid = Grid::scaled({spacing.size() == 3 ? spacing[0] : 1, spacing.end()[-2], spacing.back()}, "");
+  geometry.knows_slice_spacing = spacing.size() == 3;
+  image.source.geometry = std::make_shared<ImageGeometry>(std::move(geometry));
+}
+
 /// Reads files that must lie on one grid, and gathers what is wrong with each.
 class CaseReader {
  public:
-  explicit CaseReader(const CaseFiles& files) {
+  CaseReader(const CaseFiles& files, bool reads_sidecars)
+      : reads_sidecars_(reads_sidecars && !files.source), time_point_(files.time_point) {
     if (!files.source) return;
     CaseImages images;
     naming(files.images[0], [&] { images = files.source->read(files.index); });
@@ -43,6 +56,8 @@ class CaseReader {
       if (given != in_memory_.end() && !given->second) return std::nullopt;
       Image image = given == in_memory_.end() ? read_image_as(file, reading)
                                               : as_if_read(std::move(*given->second), file, reading);
+      if (time_point_ && *time_point_ < volume_count(image)) image = time_point(image, *time_point_);
+      if (reads_sidecars_) take_spacing_beside(file, image);
       if (first_file_.empty() && faults_.empty()) {
         first_file_ = file;
         first_ = {.size = image.size, .source = image.source};
@@ -75,6 +90,8 @@ class CaseReader {
                        how);
   }
 
+  bool reads_sidecars_;
+  std::optional<int64_t> time_point_;
   std::map<fs::path, std::optional<Image>> in_memory_;
   fs::path first_file_;
   Image first_;
@@ -102,8 +119,9 @@ Image joined_channels(std::vector<Image> parts, int64_t wanted) {
 bool is_listed_class(const ClassMap& map, double value, const std::vector<Color>& palette) {
   if (!(std::abs(value) < 1e18) || value != std::floor(value)) return false;
   const MaskValue held = static_cast<int64_t>(value);
-  return map.threshold ? std::ranges::count(map.classes, held, &ClassEntry::value) > 0
-                       : map.label_of(held, palette).value_or(kIgnoredLabel) != kIgnoredLabel;
+  return map.threshold
+             ? std::ranges::any_of(map.classes, [&](const ClassEntry& entry) { return entry.values[0] == held; })
+             : map.label_of(held, palette).value_or(kIgnoredLabel) != kIgnoredLabel;
 }
 
 /// Adds one object's file to a mask.
@@ -129,6 +147,49 @@ void number_object(Image& mask, const Image& object, const ClassMap& classes, in
     std::replace(&mask.values[first], &mask.values[first] + count, 0.0F, is_ignored ? NAN : static_cast<float>(id));
   });
 }
+
+/// Gathers masks that each mark one class into one, with the values of `ClassMap::value_of_layer`.
+class LayerStack {
+ public:
+  explicit LayerStack(const ClassMap& classes) : classes_(classes) {}
+
+  /// The layer that a case's target is, if its name says so.
+  std::optional<size_t> layer_of(const CaseFiles& files, size_t target) const {
+    if (files.target_names.empty()) return std::nullopt;
+    for (const std::string& name : {files.target_names[target], without_numbers(files.target_names[target])}) {
+      if (const auto found = std::ranges::find(classes_.layers, name); found != classes_.layers.end())
+        return found - classes_.layers.begin();
+    }
+    return std::nullopt;
+  }
+
+  /// A pixel lies in the layer if any of `count` channels from `first` on marks it.
+  void add(size_t layer, const Image& part, int64_t first, int64_t count) {
+    if (mask.values.empty())
+      mask = {part.size, 1, std::vector<float>(part.pixels()), SampleType::Int16, {}, part.source};
+    const auto own = static_cast<int>(classes_.value_of_layer(layer));
+    const float faintest = part.source.format == "jpeg" ? 127 : 0;
+    const bool may_overlap =
+        std::ssize(classes_.layers) - std::ranges::count(classes_.layers, "background") <= kMaxOverlappingClasses;
+    for (int64_t pixel = 0; pixel < std::ssize(mask.values) && part.size == mask.size; ++pixel) {
+      const float mark = *std::max_element(&part.values[pixel * part.channels + first],
+                                           &part.values[pixel * part.channels + first] + count);
+      float& value = mask.values[pixel];
+      if (std::isnan(mark)) mask.nodata = value = NAN;
+      if (!(mark > faintest) || own == 0 || std::isnan(value) || value == static_cast<float>(own)) continue;
+      const auto before = static_cast<int>(value);
+      hides_some = hides_some || (before != 0 && !may_overlap);
+      value = static_cast<float>(
+          before == 0 || !may_overlap ? own : -((before < 0 ? -before : 1 << (before - 1)) | 1 << (own - 1)));
+    }
+  }
+
+  Image mask;
+  bool hides_some = false;
+
+ private:
+  const ClassMap& classes_;
+};
 
 /// Makes the whole of a target's pixel NaN where `is_unscored(pixel)`.
 template <class IsUnscored>
@@ -172,8 +233,9 @@ bool has_no_data_at(const Image& image, int64_t pixel) {
 RawCase DataSpec::read_case(const CaseFiles& files, Purpose purpose, std::vector<std::string>* warnings) const {
   Reading reading = this->reading(purpose);
   reading.warnings = warnings;
-  if (files.images.size() != 1) reading.channels = 1;
-  CaseReader reader(files);
+  if (files.images.size() != 1 || files.time_point) reading.channels = 1;
+  reading.series = reading.series || files.time_point;
+  CaseReader reader(files, conventions.reads_sidecars);
   std::vector<Image> parts;
   for (const fs::path& file : files.images) {
     if (std::optional<Image> part = reader.read(file, reading)) mark_nodata(parts.emplace_back(std::move(*part)));
@@ -182,14 +244,20 @@ RawCase DataSpec::read_case(const CaseFiles& files, Purpose purpose, std::vector
 
   const bool masks = task_rules(task).has_masks, objects = task_rules(task).has_objects;
   reading.stacks = reading.stacks && raw.image.size.size() != 2;
-  reading.series = reading.series && is_time_series(raw.image);
-  reading.channels = masks ? 0 : target.channels;
+  reading.series = files.time_point || (reading.series && is_time_series(raw.image));
+  reading.channels = !masks ? target.channels : files.targets.size() == 1 ? std::ssize(classes.layers) : 0;
   reading.keep_palette = masks;
+  reading.keep_labels = masks && conventions.inspects;
   reading.keep_alpha = masks && (files.targets.size() == 1 || classes.channel);
   // A black border around images says nothing of a mask's background.
   if (masks && nodata == 0.0) reading.nodata.reset();
   int64_t last_id = 0;
-  for (const fs::path& file : files.targets) {
+  LayerStack layers(classes);
+  if (files.is_own_target) raw.target = raw.image;
+  for (size_t i = 0; i < files.targets.size() && !files.is_own_target; ++i) {
+    const fs::path& file = files.targets[i];
+    const std::optional<size_t> layer = layers.layer_of(files, i);
+    if (!layer && !classes.layers.empty() && files.targets.size() > 1) continue;  // A class that is not wanted.
     std::optional<Image> part = reader.read(file, reading);
     if (!part) continue;
     if (objects ? part->nodata == 0.0F
@@ -197,7 +265,13 @@ RawCase DataSpec::read_case(const CaseFiles& files, Purpose purpose, std::vector
       part->nodata.reset();
     raw.target_nodata = part->nodata;
     mark_nodata(*part);
-    if (objects && files.targets.size() > 1) {
+    if (layer) {
+      layers.add(*layer, *part, 0, part->channels >= 3 ? 3 : 1);
+    } else if (part->channels > 1 && part->channels == std::ssize(classes.layers)) {
+      for (int64_t c = 0; c < part->channels; ++c) layers.add(c, *part, c, 1);
+    } else if (!classes.layers.empty() && !files.target_names.empty()) {
+      break;
+    } else if (objects && files.targets.size() > 1) {
       naming(file, [&] { number_object(raw.target, *part, classes, last_id); });
     } else if (raw.target.values.empty()) {
       raw.target = std::move(*part);
@@ -211,6 +285,13 @@ RawCase DataSpec::read_case(const CaseFiles& files, Purpose purpose, std::vector
   const std::optional<Image> scored = files.scored.empty() ? std::nullopt : reader.read(files.scored, reading);
   reader.fail_on_faults();
   if (files.targets.empty()) return raw;
+  if (raw.target.values.empty()) raw.target = std::move(layers.mask);
+  if (raw.target.values.empty())
+    fail<InputError>("{}: its case has no file that data.mask_layers names", files.targets[0].string());
+  if (layers.hides_some && warnings != nullptr) {
+    warnings->push_back(fmt::format("{}: its case's layers overlap, which only {} may, so the later one counts there",
+                                    files.targets[0].string(), kMaxOverlappingClasses));
+  }
 
   if (raw.target.nodata && raw.target.channels > 1) {
     leave_out(raw.target, [&](int64_t pixel) {
@@ -222,6 +303,7 @@ RawCase DataSpec::read_case(const CaseFiles& files, Purpose purpose, std::vector
   if (scored) leave_out_unscored(raw.target, *scored);
   raw.image_digest = hash_image(raw.image, 0);
   raw.digest = hash_image(raw.target, raw.image_digest);
+  if (!raw.target.large_labels.empty()) raw.digest = hash_of(raw.target.large_labels, raw.digest);
   return raw;
 }
 

@@ -4,9 +4,9 @@
 
 #include <functional>
 #include <set>
-#include <utility>
 
 #include "train/imaging/data/matching.h"
+#include "train/imaging/data/roles.h"
 
 namespace tapeline {
 namespace {
@@ -16,32 +16,18 @@ namespace fs = std::filesystem;
 /// Of the words in one folder's names, which bounds the search for the one that marks targets.
 constexpr size_t kMaxWordsTried = 12;
 
-/// The runs of letters in a file's path below its folder, in lower case.
 std::set<std::string> words_of(const ListedFile& file) {
-  std::set<std::string> words;
-  std::string word;
-  for (const char c : lower_case(file.key + file.path.extension().string() + ".")) {
-    if (c >= 'a' && c <= 'z') {
-      word += c;
-    } else if (!word.empty()) {
-      words.insert(std::exchange(word, ""));
-    }
-  }
-  return words;
+  const std::vector<std::string> words = words_in(lower_case(file.key + file.path.extension().string()));
+  return {words.begin(), words.end()};
 }
 
-enum class Role { Target, Image, Unknown };
+/// In the order in which words are tried.
+enum class Marks { Targets, Images, Either };
 
-Role role_of(const std::string& word, bool masks) {
-  const auto starts_with_any = [&](std::initializer_list<std::string_view> starts) {
-    return std::ranges::any_of(starts, [&](std::string_view start) { return word.starts_with(start); });
-  };
-  if (starts_with_any(
-          {"anno", "clean", "ground", "gt", "label", "lbl", "manual", "mask", "mean", "seg", "target", "truth"}))
-    return Role::Target;
-  if (starts_with_any({"image", "img", "input", "nois", "raw"}) || (masks && starts_with_any({"jpg", "jpeg"})))
-    return Role::Image;
-  return Role::Unknown;
+Marks marked_by(const std::string& word, bool masks) {
+  if ((roles_in(word) & kTargetRoles) != 0) return Marks::Targets;
+  return (roles_in(word) & kImageRole) != 0 || (masks && (word == "jpg" || word == "jpeg")) ? Marks::Images
+                                                                                            : Marks::Either;
 }
 
 /// Divides the files that both listings hold by the word that pairs them best.
@@ -50,10 +36,10 @@ void divide_by_word(Listing& images, Listing& targets, bool masks) {
   for (const ListedFile& file : images.files) {
     for (const std::string& word : words_of(file)) ++counts[word];
   }
-  std::vector<std::tuple<Role, int64_t, std::string>> words;
+  std::vector<std::tuple<Marks, int64_t, std::string>> words;
   for (const auto& [word, count] : counts) {
     if (count < std::ssize(images.files))
-      words.emplace_back(role_of(word, masks), std::abs(2 * count - std::ssize(images.files)), word);
+      words.emplace_back(marked_by(word, masks), std::abs(2 * count - std::ssize(images.files)), word);
   }
   std::ranges::sort(words);
   words.resize(std::min(words.size(), kMaxWordsTried));
@@ -61,7 +47,7 @@ void divide_by_word(Listing& images, Listing& targets, bool masks) {
   std::string advice = "such as {id}.png and {id}_mask.png";
   for (const auto& [role, imbalance, word] : words) {
     Listing first = images, second = targets;
-    const auto is_target = [marks_images = role == Role::Image, marker = word](const ListedFile& file) {
+    const auto is_target = [marks_images = role == Marks::Images, marker = word](const ListedFile& file) {
       return words_of(file).contains(marker) != marks_images;
     };
     std::erase_if(first.files, is_target);
@@ -69,7 +55,7 @@ void divide_by_word(Listing& images, Listing& targets, bool masks) {
     const Pairing pairing = best_pairing(groupings(first, true), groupings(second, false));
     if (pairing.orphans() >= 2 * pairing.affixes.paired) continue;
     // A mask is named after its image. A regression's image may as well be named after its target.
-    if (role != Role::Unknown || (masks && pairing.affixes.first == Affix() && pairing.affixes.second != Affix())) {
+    if (role != Marks::Either || (masks && pairing.affixes.first == Affix() && pairing.affixes.second != Affix())) {
       std::tie(images, targets) = std::pair(first, second);
       return;
     }

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "train/imaging/config/task_rules.h"
+#include "train/imaging/images/reading.h"
 
 namespace tapeline {
 namespace {
@@ -23,16 +24,21 @@ constexpr double kNear = 0.33, kVeryNear = 0.1;
 /// Cases that stay on one side, by the text that `group_by` captures, or else by name.
 using Groups = std::map<std::string, std::vector<Surveyed*>>;
 
+std::optional<std::string> group_of(const Surveyed& one, const std::regex& pattern) {
+  std::smatch match;
+  if (!std::regex_search(one.files.name, match, pattern)) return std::nullopt;
+  return match.str(match.size() > 1 ? 1 : 0);
+}
+
 Groups find_groups(std::vector<Surveyed>& cases, const Config& config, Findings& findings) try {
   const std::string& expression = config.data.group_by;
   const std::regex pattern(expression);
   Groups groups;
   std::vector<std::string> unmatched;
   for (Surveyed& each : cases) {
-    std::smatch match;
-    const bool found = !expression.empty() && std::regex_search(each.files.name, match, pattern);
-    if (!found && !expression.empty()) unmatched.push_back(each.files.name);
-    groups[found ? match.str(match.size() > 1 ? 1 : 0) : each.files.name].push_back(&each);
+    const std::optional<std::string> group = expression.empty() ? each.files.name : group_of(each, pattern);
+    if (!group) unmatched.push_back(each.files.name);
+    groups[group.value_or(each.files.name)].push_back(&each);
   }
   if (!unmatched.empty()) {
     findings.problems.push_back(fmt::format("{} does not match the names of {} cases: {}",
@@ -94,38 +100,72 @@ std::pair<const Surveyed*, double> nearest_to(const Surveyed& held, const std::v
   return {nearest, usual > 0 ? static_cast<double>(least) / static_cast<double>(usual) : 1};
 }
 
-void warn_of_leaks(const std::vector<Surveyed>& cases, Findings& findings) {
-  std::set<uint64_t> training;
-  std::vector<const Surveyed*> held;
-  std::vector<std::string> copies, near;
+using Twins = std::vector<std::pair<const Surveyed*, const Surveyed*>>;
+
+/// Validation cases, each with a training case that equals it or nearly does. Empty if there are too few to tell.
+Twins find_twins(const std::vector<Surveyed>& cases) {
+  std::map<uint64_t, const Surveyed*> training;
   for (const Surveyed& each : cases) {
-    if (each.training) training.insert(each.image_digest);
+    if (each.training) training.emplace(each.image_digest, &each);
   }
+  std::vector<const Surveyed*> held;
+  Twins twins, near;
   for (const Surveyed& each : cases) {
     if (each.training) continue;
-    training.contains(each.image_digest) ? copies.push_back(each.files.name) : held.push_back(&each);
+    const auto copy = training.find(each.image_digest);
+    copy != training.end() ? twins.push_back({&each, copy->second}) : held.push_back(&each);
   }
-  if (!copies.empty()) {
-    findings.warnings.push_back(
-        fmt::format("some validation images are also training images, which flatters the score: {}. Remove them, or "
-                    "set data.group_by",
-                    join(copies, ", ", kMostNamed)));
-  }
-
   const size_t compared = std::min(held.size(), kMostCompared);
   bool very_near = false;
   for (size_t i = 0; i < compared; ++i) {
     const Surveyed& each = *held[i * held.size() / compared];
     const auto [nearest, share] = nearest_to(each, cases);
-    if (share < kNear) near.push_back(fmt::format("{} is like {}", each.files.name, nearest->files.name));
+    if (share < kNear) near.emplace_back(&each, nearest);
     very_near = very_near || share < kVeryNear;
   }
-  if (very_near || (near.size() > 1 && 5 * near.size() >= compared)) {
-    findings.warnings.push_back(fmt::format(
-        "some validation images nearly equal training images, which flatters the score: {}. If they show one patient "
-        "or scene, set data.group_by to the part of their names that says so, such as 'patient([0-9]+)'",
-        join(near, ", ", 3)));
+  if (very_near || (near.size() > 1 && 5 * near.size() >= compared))
+    twins.insert(twins.end(), near.begin(), near.end());
+  return twins;
+}
+
+/// A `group_by` that the split cuts through: a subject's number in the names, or the part of them that twins share.
+std::string group_in_names(const std::vector<Surveyed>& cases, const Twins& twins) {
+  std::vector<std::string> expressions;
+  const std::regex subject("(?:^|[^a-z])((?:patient|subject|sub|video|scene|slide)[ _-]?)[0-9]", std::regex::icase);
+  if (std::smatch match; std::regex_search(cases[0].files.name, match, subject))
+    expressions = {match.str(1) + "[0-9]+"};
+  if (!twins.empty()) expressions.insert(expressions.end(), {"(.*)[_/-]", "(.*)/", "^[^_/-]*"});
+  for (const std::string& expression : expressions) {
+    const std::regex pattern(expression);
+    std::array<std::set<std::string>, 2> groups;
+    for (const Surveyed& each : cases) groups[each.training ? 0 : 1].insert(group_of(each, pattern).value_or(""));
+    const auto together = std::ranges::count_if(
+        twins, [&](const auto& two) { return group_of(*two.first, pattern) == group_of(*two.second, pattern); });
+    groups[0].merge(groups[1]);  // What is on both sides stays behind.
+    if (!groups[1].empty() && groups[0].size() > 2 && !groups[0].contains("") && 4 * together >= 3 * std::ssize(twins))
+      return expression;
   }
+  return "";
+}
+
+void warn_of_leaks(const std::vector<Surveyed>& cases, const DataConfig& data, Findings& findings) {
+  const Twins twins = find_twins(cases);
+  const std::string group = data.group_by.empty() ? group_in_names(cases, twins) : "";
+  if (twins.empty() && group.empty()) return;
+  std::vector<std::string> examples;
+  for (const auto& [held, trained] : twins) examples.push_back(held->files.name + " is like " + trained->files.name);
+  const Answer grouping{{{"data.group_by", yaml_text(group)}},
+                        "cases of one patient or scene stay on one side of the split"};
+  const bool can_regroup = !group.empty() && !std::holds_alternative<Folders>(data.val);
+  if (can_regroup) findings.advice.push_back(grouping);
+  findings.warnings.push_back(fmt::format(
+      "{}, which flatters the score. {}",
+      twins.empty()
+          ? "by their names, validation and training cases show the same patients or scenes"
+          : fmt::format("some validation images equal or nearly equal training images ({})", join(examples, ", ", 3)),
+      can_regroup ? "To keep them on one side, add " + grouping.arguments()
+                  : "Remove the copies, or hold out a share with data.group_by set to the part of the names that tells "
+                    "the patient or scene"));
 }
 
 void warn_of_missing_classes(const std::vector<Surveyed>& cases, const ClassMap& classes, Findings& findings) {
@@ -136,8 +176,10 @@ void warn_of_missing_classes(const std::vector<Surveyed>& cases, const ClassMap&
       (each.training ? trained : validated).insert(classes.label_of(entry.first, each.mask.palette).value_or(0));
   }
   std::vector<std::string> missing;
-  for (const int16_t label : trained) {
-    if (label > 0 && !validated.contains(label)) missing.push_back(classes.name(label));
+  for (int64_t number = 1; number < classes.size(); ++number) {
+    const auto has_it = [&](int16_t label) { return classes.has_class(label, number); };
+    if (std::ranges::any_of(trained, has_it) && std::ranges::none_of(validated, has_it))
+      missing.push_back(classes.name(number));
   }
   if (!missing.empty()) {
     findings.warnings.push_back(fmt::format(
@@ -145,6 +187,47 @@ void warn_of_missing_classes(const std::vector<Surveyed>& cases, const ClassMap&
         "folders of its own",
         join(missing, ", ", 10)));
   }
+}
+
+/// The time points at which a scan's 4-D mask has labels. It is empty unless both have as many volumes.
+std::vector<int64_t> labelled_time_points(const CaseFiles& files, const DataConfig& data) try {
+  Reading reading{{3, true}};
+  reading.series = true;
+  reading.channels = 1;
+  reading.nodata = data.nodata;
+  const Image mask = read_image_as(files.targets[0], reading);
+  const int64_t count = volume_count(mask), pixels = std::ssize(mask.values) / count;
+  // A few volumes of one mark are layers.
+  const bool has_labels = std::ranges::any_of(mask.values, [](float value) { return value > 1 && value != 255; });
+  if (count <= (has_labels ? 1 : 4) || volume_count(read_image_as(files.images[0], reading)) != count) return {};
+  std::vector<int64_t> labelled;
+  for (int64_t t = 0; t < count; ++t) {
+    if (std::ranges::any_of(std::span(mask.values).subspan(t * pixels, pixels), [](float value) { return value > 0; }))
+      labelled.push_back(t);
+  }
+  return labelled;
+} catch (const InputError&) {
+  return {};  // The survey tells of the file.
+}
+
+/// Cine scans give a case for each labelled time point, all on their scan's side of the split.
+void divide_in_time(std::vector<Surveyed>& cases, const DataConfig& data, Findings& findings) {
+  std::vector<Surveyed> all;
+  for (const Surveyed& scan : cases) {
+    const std::vector<int64_t> points =
+        scan.files.source ? std::vector<int64_t>() : labelled_time_points(scan.files, data);
+    if (points.empty() && all.empty()) return;
+    if (points.empty()) all.push_back(scan);
+    for (const int64_t t : points) {
+      CaseFiles& files = all.emplace_back(scan).files;
+      files.name += fmt::format(" t{}", t);
+      files.time_point = t;
+    }
+  }
+  if (all.empty()) return;
+  findings.notes.push_back(fmt::format("the {} scans are series in time, whose {} labelled volumes are the cases",
+                                       cases.size(), all.size()));
+  cases = std::move(all);
 }
 
 }  // namespace
@@ -155,19 +238,24 @@ std::vector<Surveyed> split_cases(const Config& config, std::vector<std::string>
   std::vector<Surveyed> cases;
   for (CaseFiles& files : find_cases(data.train, findings, masks, &channel_files))
     cases.push_back({std::move(files), true});
-  if (data.val_fold) {
-    hold_out(find_groups(cases, config, findings), config, {.fold = data.val_fold}, findings);
+  if (const auto* fold = std::get_if<Fold>(&data.val)) {
+    hold_out(find_groups(cases, config, findings), config, {.fold = *fold}, findings);
   } else if (const auto* folders = std::get_if<Folders>(&data.val)) {
     for (CaseFiles& files : find_cases(*folders, findings, masks)) cases.push_back({std::move(files), false});
     if (!data.group_by.empty()) warn_of_divided_groups(find_groups(cases, config, findings), findings);
   } else {
     hold_out(find_groups(cases, config, findings), config, {std::get<double>(data.val)}, findings);
   }
+  const bool has_layers = data.mask_layers && !data.mask_layers->empty();
+  if (masks && config.model.dims == 3 && !data.mask_channel && !has_layers && !findings.is_settled)
+    divide_in_time(cases, data, findings);
+  for (Surveyed& each : cases) each.files.is_own_target |= !data.has_targets;
   return cases;
 }
 
-void check_split(const std::vector<Surveyed>& cases, const ClassMap& classes, Findings& findings) {
-  warn_of_leaks(cases, findings);
+void check_split(const std::vector<Surveyed>& cases, const Config& config, const ClassMap& classes,
+                 Findings& findings) {
+  warn_of_leaks(cases, config.data, findings);
   warn_of_missing_classes(cases, classes, findings);
 }
 

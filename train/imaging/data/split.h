@@ -1,3 +1,4 @@
+// Divides the cases into those that teach and those that score.
 #pragma once
 
 #include "train/imaging/data/survey.h"
@@ -8,6 +9,6 @@ namespace tapeline {
 std::vector<Surveyed> split_cases(const Config& config, std::vector<std::string>& channel_files, Findings& findings);
 
 /// Warns of what makes the validation score mislead: cases that are nearly training cases, and classes that it lacks.
-void check_split(const std::vector<Surveyed>& cases, const ClassMap& classes, Findings& findings);
+void check_split(const std::vector<Surveyed>& cases, const Config& config, const ClassMap& classes, Findings& findings);
 
 }  // namespace tapeline

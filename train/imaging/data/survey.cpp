@@ -12,7 +12,6 @@ namespace tapeline {
 namespace {
 
 constexpr int kMaxReaders = 8;
-constexpr size_t kMaxFileWarnings = 5;
 
 void survey_pair(Surveyed& pair, const DataSpec& spec, const TaskTargets& task, std::vector<std::string>& warnings) {
   const RawCase raw = spec.read_case(pair.files, Purpose::Training, &warnings);
@@ -23,6 +22,7 @@ void survey_pair(Surveyed& pair, const DataSpec& spec, const TaskTargets& task, 
   pair.thumbnail = thumbnail_of(raw.image);
   pair.grey = is_grey(raw.image);
   pair.type = raw.image.type;
+  pair.target_channels = raw.target.channels;
   pair.target_type = raw.target.type;
   pair.target_nodata = raw.target_nodata;
   pair.target_format = raw.target.source.format;
@@ -77,7 +77,7 @@ std::vector<Surveyed> survey(std::vector<Surveyed> pairs, const DataSpec& spec, 
     findings.problems.insert(findings.problems.end(), found[i].problems.begin(), found[i].problems.end());
     if (found[i].problems.empty()) readable.push_back(std::move(pairs[i]));
   }
-  if (!warnings.empty()) findings.warnings.push_back(join(warnings, "\n", kMaxFileWarnings));
+  std::ranges::copy(grouped(warnings), std::back_inserter(findings.warnings));
   return readable;
 }
 

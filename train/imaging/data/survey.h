@@ -19,6 +19,7 @@ struct Surveyed {
   uint64_t image_digest = 0;
   bool grey = false;  ///< Whether R=G=B everywhere.
   SampleType type = SampleType::UInt8;
+  int64_t target_channels = 0;
   SampleType target_type = SampleType::UInt8;
   std::string target_format;
 
@@ -61,8 +62,6 @@ void for_each_in_parallel(size_t count, const std::atomic<int>& threads, const s
 std::vector<Surveyed> survey(std::vector<Surveyed> pairs, const DataSpec& spec, const TaskTargets& task,
                              const Readers& readers, Findings& findings);
 
-/// The config's classes, or a guess. Empty if a guess is refused.
-ClassMap choose_classes(const std::vector<Surveyed>& pairs, const Config& config, Findings& findings);
 int64_t choose_channels(const std::vector<Surveyed>& pairs, const Config& config, Findings& findings);
 /// The number of channels that most files have, where grey among RGB is RGB.
 int64_t usual_channels(const std::map<int64_t, int64_t>& files_with);

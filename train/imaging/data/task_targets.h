@@ -1,3 +1,4 @@
+// The part of a task that a Dataset needs: how target files become what a model learns.
 #pragma once
 
 #include "train/imaging/config/task_rules.h"
@@ -5,12 +6,14 @@
 
 namespace tapeline {
 
-/// The part of a task that a Dataset needs: how target files become what a model learns.
 class TaskTargets : public TaskRules {
  public:
   explicit TaskTargets(TaskRules rules) : TaskRules(std::move(rules)) {}
   virtual ~TaskTargets() = default;
 
+  /// Settles how the target files are to be read, before the survey.
+  virtual void preview(const std::vector<Surveyed>& /*cases*/, const Config& /*config*/, DataSpec& /*spec*/,
+                       Findings& /*findings*/) const {}
   /// Notes what `fit` needs to know of one case.
   virtual void survey(const RawCase& raw, const DataSpec& spec, Surveyed& found) const = 0;
   /// Chooses `spec.classes`, if the model learns labels, or else `spec.target`.

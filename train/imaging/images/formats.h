@@ -57,6 +57,16 @@ void load_samples(const Encoding& encoding, const void* from, int64_t first, int
 /// Rounds and clamps. A bit takes a byte.
 void store_samples(SampleType type, const float* from, int64_t from_step, void* to, int64_t to_step, int64_t count);
 
+/// While one lives, this thread's `load_samples` and `store_samples` exchange large labels for their stand-ins.
+struct LargeLabels {
+  explicit LargeLabels(std::vector<int64_t> known = {});
+  LargeLabels(const LargeLabels&) = delete;
+  ~LargeLabels();
+
+  std::vector<int64_t> labels;
+  std::map<int64_t, float> stand_ins;
+};
+
 /// How a format without single bits stores the image.
 inline Encoding stored_encoding(const Image& image) { return Encoding::of(std::max(image.type, SampleType::UInt8)); }
 
@@ -138,6 +148,8 @@ struct ImageGeometry {
   int64_t time_points = 1;
   /// The upright axis, of one pixel, that a 2-D image or a series of them lacks.
   int flat_axis = 0;
+  /// Whether a TIFF file calls its channels red, green and blue.
+  bool is_rgb = false;
   /// The channel that holds alpha, while it is there.
   std::optional<int64_t> alpha;
   Kind kind = Pages;

@@ -129,7 +129,11 @@ std::optional<float> find_fill(const Image& image) {
 void choose_nodata(Image& image, const Reading& reading) {
   if (!reading.file_nodata) image.nodata.reset();
   if (reading.nodata) image.nodata = static_cast<float>(*reading.nodata);
-  if (!image.nodata && reading.finds_fill) {
+  const auto large =
+      std::ranges::find(image.large_labels, image.nodata, [](int64_t label) { return static_cast<float>(label); });
+  if (large != image.large_labels.end())
+    image.nodata = kFirstStandIn + 2 * static_cast<float>(large - image.large_labels.begin());
+  if (!image.nodata && reading.finds_fill && image.large_labels.empty()) {
     image.nodata = find_fill(image);
     if (image.nodata && reading.warnings != nullptr) {
       reading.warnings->push_back(fmt::format(
@@ -222,7 +226,10 @@ Image read_image_as(const fs::path& file, const Reading& reading) {
     std::vector<std::string> warnings;
     Reading own = reading;
     own.warnings = &warnings;
+    std::optional<images::LargeLabels> large;
+    if (reading.keep_labels) large.emplace();
     Image image = decode(file, own);
+    if (large) image.large_labels = std::move(large->labels);
     ImageGeometry geometry = *image.source.geometry;
     fit_dimensions(image, geometry, reading);
     drop_alpha(image, geometry, reading, warnings);
@@ -251,6 +258,7 @@ void write_draft(const fs::path& file, const Image& image) {
   const NamedFormat* format = format_by_name(file).first;
   TAPELINE_CHECK(format != nullptr && format->second.write,
                  "write_image: {} is not the name of a format that is written", file.filename().string());
+  const images::LargeLabels large(image.large_labels);
   format->second.write(file, image);
 }
 
@@ -266,7 +274,7 @@ Image time_point(const Image& series, int64_t index) {
   const int64_t points = std::exchange(geometry.time_points, 1), count = std::ssize(series.values) / points;
   const auto first = series.values.begin() + index * count;
   Image image{series.size,    series.channels, {first, first + count}, series.type,
-              series.palette, series.source,   series.nodata};
+              series.palette, series.source,   series.nodata,          series.large_labels};
   image.size[0] /= points;
   image.source.geometry = std::make_shared<ImageGeometry>(std::move(geometry));
   return image;

@@ -34,6 +34,21 @@ std::string grid_mismatch(const Image& first, const Image& second);
 /// crops a segmentation to its segments, and ITK may take the other of a NIfTI file's two affines.
 void uncrop_segmentation(Image& mask, const Image& image);
 
+inline constexpr float kFirstStandIn = 0x1p24F;
+
+/// What stands for a label among an image's values. A large one is appended to `large_labels`.
+inline float stand_in_for(int64_t label, std::vector<int64_t>& large_labels) {
+  if (std::abs(static_cast<double>(label)) < kFirstStandIn) return static_cast<float>(label);
+  large_labels.push_back(label);
+  return kFirstStandIn + 2 * static_cast<float>(large_labels.size() - 1);
+}
+
+inline std::optional<int64_t> large_label_of(const std::vector<int64_t>& large_labels, float value) {
+  const float index = (value - kFirstStandIn) / 2;
+  if (!(index >= 0 && index < static_cast<float>(large_labels.size()))) return std::nullopt;
+  return large_labels[static_cast<size_t>(index)];
+}
+
 /// Whether a value of the image is its no-data value.
 inline bool is_nodata(const Image& image, float value) {
   return image.nodata && (value == *image.nodata || (std::isnan(value) && std::isnan(*image.nodata)));

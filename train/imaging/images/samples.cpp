@@ -57,7 +57,22 @@ float packed_at(const void* samples, int64_t index, int bits) {
   return static_cast<float>(value);
 }
 
+thread_local LargeLabels* current_labels = nullptr;
+
+template <class T>
+float label_or_value(T sample) {
+  const auto size = std::abs(static_cast<double>(sample));
+  if (!(size >= kFirstStandIn && size < 0x1p63)) return static_cast<float>(sample);
+  if (current_labels->labels.size() >= size_t{1} << 23) fail<InputError>("has more than 2^23 labels");
+  const auto [entry, is_new] = current_labels->stand_ins.try_emplace(static_cast<int64_t>(sample));
+  if (is_new) entry->second = stand_in_for(entry->first, current_labels->labels);
+  return entry->second;
+}
+
 }  // namespace
+
+LargeLabels::LargeLabels(std::vector<int64_t> known) : labels(std::move(known)) { current_labels = this; }
+LargeLabels::~LargeLabels() { current_labels = nullptr; }
 
 Orientation Orientation::from_exif(int tag) {
   Orientation result;
@@ -114,6 +129,8 @@ void load_samples(const Encoding& encoding, const void* from, int64_t first, int
     for (int64_t i = 0; i < count; ++i) to[i * to_step] = static_cast<float>(sample(first + i * from_step));
   };
   const auto convert_typed = [&]<class T>(T) {
+    if (encoding.slope == 1 && encoding.intercept == 0 && sizeof(T) >= 4 && current_labels != nullptr)
+      return convert([=](int64_t i) { return label_or_value(sample_at<T>(from, i)); });
     if (encoding.slope == 1 && encoding.intercept == 0)
       return convert([=](int64_t i) { return sample_at<T>(from, i); });
     convert(
@@ -139,6 +156,11 @@ void store_samples(SampleType type, const float* from, int64_t from_step, void* 
       if constexpr (std::is_integral_v<T>) value = std::min(value > low ? value : low, high) + kWhole - kWhole;
       const T sample = static_cast<T>(value);
       std::memcpy(static_cast<char*>(to) + i * to_step * sizeof(T), &sample, sizeof(T));
+    }
+    for (int64_t i = 0; i < count && current_labels != nullptr && !current_labels->labels.empty(); ++i) {
+      const std::optional<int64_t> label = large_label_of(current_labels->labels, from[i * from_step]);
+      const T sample = static_cast<T>(label.value_or(0));
+      if (label) std::memcpy(static_cast<char*>(to) + i * to_step * sizeof(T), &sample, sizeof(T));
     }
   });
 }

@@ -321,6 +321,7 @@ Image read_tiff(const std::filesystem::path& file, const Reading& reading) {
       fail_to_decode();
     read_page(tiff, one_directory ? i : 0, strides, strides.page_start(axes, i), image);
   }
+  geometry.is_rgb = page.samples >= 3 && field<uint16_t>(tiff, TIFFTAG_PHOTOMETRIC) > PHOTOMETRIC_MINISBLACK;
   if (inverted) invert(image, page.encoding(), geometry.alpha);
   image.source.geometry = std::make_shared<ImageGeometry>(std::move(geometry));
   return image;

@@ -83,9 +83,17 @@ void choose_spacing(Facts& facts, double work, Draft& draft) {
 
 void choose_classes(const Facts& facts, Draft& draft) {
   Config config = draft.config();
-  if (facts.classes.empty() || !config.data.classes.empty() || config.data.threshold) return;
-  config.data.classes = facts.classes;
-  draft.choose("data.classes", flatten(config).at("data.classes"), "the values in the masks; the first is background");
+  if (facts.classes.size() == 0 || config.data.threshold) return;
+  facts.classes.describe_in(config.data);
+  const std::map<std::string, std::string> found = flatten(config);
+  const auto choose = [&](const char* key, const char* reason) {
+    if (!draft.has(key)) draft.choose(key, found.at(key), reason);
+  };
+  if (!facts.classes.layers.empty())
+    choose("data.mask_layers", "each marks one class, and has its number as its value");
+  choose("data.classes", facts.classes.overlap ? "they overlap, so each has an output and a score of its own"
+                                               : "the values in the masks; the first is background");
+  if (!config.data.ignore.empty()) choose("data.ignore", "dataset.json marks what is not labelled with it");
 }
 
 /// nnU-Net takes a channel's name for its method.
@@ -93,8 +101,9 @@ std::string method_for(const std::string& channel_name, const std::string& for_c
   const std::string name = lower_case(channel_name);
   if (name == "ct") return for_ct;
   if (name == "nonorm") return "none";
+  if (name == "zscore") return "zscore";
   if (name == "rescale_to_0_1") return "percentile";
-  return name == "rgb_to_0_1" ? "dataset" : "auto";
+  return name == "rgb_to_0_1" ? "{mean: 0, std: 255}" : "auto";
 }
 
 void choose_normalization(const Facts& facts, Draft& draft) {

@@ -81,6 +81,4 @@ std::string Draft::text(const std::filesystem::path& folder) const {
   return out;
 }
 
-std::string quoted_text(const std::string& text) { return to_text(config::in_quotes(text)); }
-
 }  // namespace tapeline::plan

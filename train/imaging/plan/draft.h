@@ -13,6 +13,8 @@ class Draft {
 
   /// The user's value for a key, or the null that resets its section. Else nothing.
   const config::YamlNode* given(const std::string& key) const;
+  /// Whether the key is given or chosen.
+  bool has(const std::string& key) const { return given(key) != nullptr || reasons_.contains(key); }
   /// `value` is YAML. It replaces an earlier choice, but not what the user gave.
   void choose(const std::string& key, const std::string& value, const std::string& reason);
 
@@ -20,6 +22,9 @@ class Draft {
   Config config(const std::vector<std::string>& overrides = {}) const;
   /// What was chosen or given, with the reasons as comments. Paths below `folder` are relative to it.
   std::string text(const std::filesystem::path& folder) const;
+
+  /// Of choices that had to give way.
+  std::vector<std::string> warnings;
 
  private:
   void write_section(const config::YamlNode& section, const std::string& prefix, const std::string& folder,
@@ -35,8 +40,5 @@ class Draft {
 inline UNetOptions unet_of(const Config& config) {
   return config.model.type == "unet" ? UNetOptions::from(config.model.options) : UNetOptions();
 }
-
-/// As a YAML value.
-std::string quoted_text(const std::string& text);
 
 }  // namespace tapeline::plan

@@ -3,7 +3,6 @@
 #include <tapeline/text.h>
 
 #include <cmath>
-#include <numeric>
 
 #include "train/imaging/data/dataset.h"
 
@@ -15,6 +14,8 @@ constexpr size_t kCasesMeasured = 32;
 constexpr int64_t kPixelsMeasured = int64_t{1} << 27;
 /// The classes that are compared with one another for their sides.
 constexpr size_t kMostCompared = 64;
+/// From the middle, as a share of the image, at which a class keeps to one side.
+constexpr double kLeastOffset = 0.08;
 
 /// Sums over the runs of one class's pixels along an axis.
 struct Runs {
@@ -31,10 +32,10 @@ struct Place {
 
 class Shapes {
  public:
-  Shapes(int64_t classes, bool has_objects) : runs_(classes), has_objects_(has_objects) {}
+  explicit Shapes(int64_t classes) : runs_(classes) {}
 
   /// `scale` is the length of the case's pixels.
-  void add(const Example& example, const PerAxis& scale) {
+  void add(const Example& example, const ClassMap& classes, const PerAxis& scale) {
     const std::vector<int16_t>& labels = example.labels;
     const Extents& size = example.route.resampled;
     std::vector<Place>& places = places_.emplace_back(runs_.size());
@@ -42,7 +43,8 @@ class Shapes {
     for (int64_t pixel = 0; pixel < std::ssize(labels); ++pixel) {
       const int16_t label = labels[pixel];
       if (label <= 0) continue;
-      const int own = has_objects_ ? 1 : label;
+      // Objects are all of one class.
+      const int16_t own = classes.size() > 0 ? classes.top_class(label) : int16_t{1};
       ++places[own].pixels;
       const float value = example.image.values[pixel * example.image.channels];
       places[own].brightness += std::isnan(value) ? 0 : value;
@@ -70,10 +72,13 @@ class Shapes {
       }
     }
     if (std::isinf(facts.thickness[0])) facts.thickness = {};
-    for (size_t label = 1; !has_objects_ && label < runs_.size(); ++label) {
+    for (size_t label = 1; facts.classes.size() > 0 && label < runs_.size(); ++label) {
       for (size_t other = 0; other < std::min(label, kMostCompared); ++other) {
         for (int axis = 0; axis < 3; ++axis) {
-          if (!keeps_side(label, other, axis)) continue;
+          // Two classes that lie side by side are told apart by that, however small they are in the image.
+          const Runs& runs = runs_[label][axis];
+          const double width = runs.length / std::max(runs.count, 1.0) / facts.size[axis];
+          if (!keeps_side(label, other, axis, other > 0 ? std::min(width / 2, kLeastOffset) : kLeastOffset)) continue;
           facts.is_sided[axis] = true;
           facts.has_twins[axis] = facts.has_twins[axis] || (other > 0 && look_alike(label, other));
         }
@@ -83,7 +88,7 @@ class Shapes {
 
  private:
   /// Of another class, or for class 0, of the image's middle.
-  bool keeps_side(size_t label, size_t other, int axis) const {
+  bool keeps_side(size_t label, size_t other, int axis, double least_offset) const {
     double cases = 0, total = 0, squares = 0;
     for (const std::vector<Place>& places : places_) {
       if (places[label].pixels == 0 || (other > 0 && places[other].pixels == 0)) continue;
@@ -96,7 +101,7 @@ class Shapes {
     if (cases == 0 || cases < std::min(4.0, static_cast<double>(places_.size()) / 2)) return false;
     const double mean = total / cases, variance = squares / cases - mean * mean;
     // A few cases must agree more closely, since they could do so by chance.
-    return std::abs(mean) > 0.08 && mean * mean >= variance * std::max(4.0, 25 / std::max(cases - 1, 1.0));
+    return std::abs(mean) > least_offset && mean * mean >= variance * std::max(4.0, 25 / std::max(cases - 1, 1.0));
   }
 
   bool look_alike(size_t label, size_t other) const {
@@ -113,7 +118,6 @@ class Shapes {
 
   std::vector<std::array<Runs, 3>> runs_;
   std::vector<std::vector<Place>> places_;
-  bool has_objects_;
 };
 
 PerAxis per_axis(const Spacing::Lengths& lengths) {
@@ -137,10 +141,9 @@ void measure_cases(const Dataset& dataset, Facts& facts) {
   const DataSpec& spec = dataset.spec();
   const Spacing& spacing = spec.steps.spacing;
   const std::vector<DataFile>& files = dataset.files(Split::Train);
-  const bool has_objects = task_rules(spec.task).has_objects;
   const size_t count = std::min(
       files.size(), std::clamp<size_t>(kPixelsMeasured / dataset.summary().median.product(), 8, kCasesMeasured));
-  Shapes shapes(has_objects ? 2 : spec.classes.size(), has_objects);
+  Shapes shapes(std::max<int64_t>(facts.classes.size(), 2));
   std::array<std::vector<float>, 3> sizes;
   bool all_have_spacing = !spacing.median.empty();
   size_t photos = 0;
@@ -160,7 +163,7 @@ void measure_cases(const Dataset& dataset, Facts& facts) {
         image.size.size() == 2 && image.channels == 3 && image.type == SampleType::UInt8 && !is_grey(image) ? 1 : 0;
     route.to_model(example.labels);
     facts.foreground_varies = facts.foreground_varies || foreground_varies(example);
-    if (spec.learns_labels()) shapes.add(example, scale);
+    shapes.add(example, facts.classes, scale);
   }
   facts.is_photo = 2 * photos > count;
   for (int axis = 0; axis < 3; ++axis) facts.size[axis] = percentile(sizes[axis], 0.5);
@@ -179,26 +182,26 @@ Facts gather_facts(const Dataset& dataset, const Config& config) {
   Facts facts{.cases = std::ssize(files), .is_anatomy = spec.steps.frame.known, .channels = spec.in_channels};
   (std::holds_alternative<Folders>(config.data.val) ? facts.val_cases : facts.cases) +=
       std::ssize(dataset.files(Split::Val));
+  if (spec.task == ImageTaskKind::Segmentation) facts.classes = spec.classes;
   measure_cases(dataset, facts);
 
   facts.looks_like_ct = spec.steps.normalizer.ranges.at(0).looks_like_ct();
   facts.targets_like_images = spec.target.like_image;
-  if (spec.task == ImageTaskKind::Segmentation) facts.classes = spec.classes.classes;
   facts.width_is_across = !facts.is_anatomy || std::abs(spec.steps.frame.directions[2][0]) > 0.7;
   // Cases that are cut out around one side show no place that would give it away.
-  for (const ClassEntry& entry : facts.classes) {
+  for (const ClassEntry& entry : facts.classes.classes) {
     const std::string name = lower_case(entry.name);
     if (name.find("left") != std::string::npos) facts.is_sided[2] = true;
   }
   if (!spec.learns_labels()) return facts;
 
   const std::vector<int64_t>& pixels = dataset.summary().class_pixels;
-  const auto total = static_cast<double>(std::accumulate(pixels.begin(), pixels.end(), int64_t{0}));
+  const auto total = static_cast<double>(dataset.summary().pixels - dataset.summary().ignored_pixels);
   for (size_t label = 1; label < pixels.size(); ++label) {
     if (pixels[label] > 0)
       facts.rarest_share = std::min(facts.rarest_share, static_cast<double>(pixels[label]) / total);
   }
-  for (size_t label = 0; label < facts.classes.size(); ++label)
+  for (size_t label = 0; label < facts.classes.classes.size() && !facts.classes.overlap; ++label)
     facts.class_shares.push_back(static_cast<double>(pixels[label]) / total);
   facts.empty_share = static_cast<double>(std::ranges::count(files, false, &DataFile::has_foreground)) /
                       static_cast<double>(files.size());

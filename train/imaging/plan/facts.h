@@ -1,5 +1,6 @@
 #pragma once
 
+#include "train/imaging/data/class_map.h"
 #include "train/imaging/data/orient.h"
 
 namespace tapeline {
@@ -39,8 +40,8 @@ struct Facts {
   bool targets_like_images = false;
 
   /// Empty unless the task is segmentation.
-  std::vector<ClassEntry> classes;
-  /// Of the pixels, for each of those.
+  ClassMap classes;
+  /// Of the pixels, for each of those, unless they overlap.
   std::vector<double> class_shares;
   /// Of the pixels, in the rarest class that has any.
   double rarest_share = 1;

@@ -66,6 +66,8 @@ void choose_encoder(const Facts& facts, double work, const std::string& obstacle
     draft.choose("model.encoder_weights", "imagenet", "downloaded once");
     return;
   }
+  if (suits && work >= kLeastPretrainedWork)
+    draft.warnings.push_back("a pretrained encoder would suit these photos, but the plan has none, since " + obstacle);
   draft.choose("model.type", "unet",
                !suits             ? "encoders are pretrained for classes in colour photos, which this is not"
                : obstacle.empty() ? "a pretrained encoder would get too few steps in this time"

@@ -10,9 +10,6 @@
 namespace tapeline {
 namespace {
 
-/// What is true of one file is often true of a thousand.
-constexpr size_t kMostWarnings = 20;
-
 /// Of the images as floats, on the larger of their grids, and of their targets. Outputs get room for the result as an
 /// image, and for the distances of its scores.
 int64_t bytes_of(const ModelCase& input) {
@@ -62,11 +59,13 @@ void CaseLoop::run(Ensemble& ensemble, const Read& read, const Finish& finish, s
       finishing_bytes -= finishing.front().bytes;
     }
   };
+  std::atomic<int64_t> dropped_objects = 0;
   const auto complete = [&](size_t index, ModelCase input) {
     ensemble.complete(input);
+    for (const auto& pass : input.passes) dropped_objects += pass.output.dropped_objects;
     finish(index, std::move(input));
   };
-  size_t warned = 0;
+  std::vector<std::string> warnings;
   std::future<ModelCase> next;
   const auto run_case = [&](size_t index) {
     ModelCase input = next.valid() ? next.get() : read(cases[index]);
@@ -77,9 +76,7 @@ void CaseLoop::run(Ensemble& ensemble, const Read& read, const Finish& finish, s
     if (reads_ahead) next = std::async(std::launch::async, read, cases[index + 1]);
     ensemble.run(input, cases[index],
                  [&](double share) { monitor_->progressed(static_cast<double>(index) + share, std::ssize(cases)); });
-    for (const std::string& warning : input.warnings) {
-      if (warned++ < kMostWarnings) monitor_->warning(warning);
-    }
+    warnings.insert(warnings.end(), input.warnings.begin(), input.warnings.end());
     const int64_t bytes = bytes_of(input);
     wait_until(most_finishing - 1, spare - bytes);
     finishing.push_back({std::async(std::launch::async, complete, index, std::move(input)), index, bytes});
@@ -88,16 +85,23 @@ void CaseLoop::run(Ensemble& ensemble, const Read& read, const Finish& finish, s
   };
   for (size_t index = 0; index < cases.size(); ++index) attempt([&] { run_case(index); }, cases[index].images[0]);
   wait_until(0, 0);
-  if (warned > kMostWarnings) monitor_->warning(fmt::format("{} more warnings of these kinds", warned - kMostWarnings));
+  if (dropped_objects > 0) {
+    monitor_->warning(
+        fmt::format("{} objects are left out, since they are below {} pixels, half the size of the "
+                    "smallest that the model was trained on",
+                    dropped_objects.load(), ensemble.spec().smallest_object));
+  }
+  for (const std::string& warning : grouped(warnings)) monitor_->warning(warning);
 }
 
 void CaseLoop::fail_if_any(BatchError::Outcome outcome) {
   if (failures_.empty()) return;
   std::ranges::sort(failures_);
   outcome.failures = failures_;
-  throw BatchError(failures_.size() == 1
-                       ? failures_[0]
-                       : fmt::format("the files have {} problems:\n  {}", failures_.size(), join(failures_, "\n  ")),
+  const std::vector<std::string> lines = grouped(failures_);
+  throw BatchError(lines.size() == 1
+                       ? lines[0]
+                       : fmt::format("the files have {} problems:\n  {}", lines.size(), join(lines, "\n  ")),
                    std::move(outcome));
 }
 

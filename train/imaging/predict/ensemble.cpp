@@ -228,7 +228,11 @@ void Ensemble::decide(ModelOutput& mean, const Example& example) const {
     std::vector<float> logits(classes);
     for (int64_t pixel = first; pixel < end; ++pixel) {
       if (!example.missing.empty() && example.missing[pixel]) continue;
-      for (int64_t c = 0; c < classes; ++c) logits[c] = static_cast<float>(math::log(mean.values[pixel * classes + c]));
+      for (int64_t c = 0; c < classes; ++c) {
+        const float probability = mean.values[pixel * classes + c];
+        logits[c] = static_cast<float>(
+            math::log(spec_.classes.overlap ? probability / std::max(1 - probability, 1e-30F) : probability));
+      }
       task.decode(logits, pixel, spec_, decided);
     }
   });

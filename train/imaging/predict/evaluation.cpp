@@ -73,7 +73,7 @@ struct KnownCases {
     const DataConfig data = Config(run->config).data;
     // A file that was added since would shift the split, so the recorded names decide.
     const std::set<std::string> held_out(run->record.val_cases.begin(), run->record.val_cases.end());
-    const bool goes_by_name = !held_out.empty() && (data.val_fold || !std::holds_alternative<Folders>(data.val));
+    const bool goes_by_name = !held_out.empty() && !std::holds_alternative<Folders>(data.val);
     const bool was_chosen = validation_chose(model_file, *run);
     Findings of_training;
     for (const Surveyed& each : cases_of(run->config, of_training)) {

@@ -33,7 +33,8 @@ std::set<fs::path> data_folders(const fs::path& run) {
   std::set<fs::path> folders;
   for (const Folders& split : splits) {
     if (!split.source.type.empty()) continue;
-    folders.insert({split.images, split.targets, split.scored});
+    folders.insert(split.images.begin(), split.images.end());
+    folders.insert({split.targets, split.scored});
     Findings ignored;
     for (const CaseFiles& files : find_cases(split, ignored, masks)) {
       for (const fs::path& file : files.images) folders.insert(file.parent_path());

@@ -3,8 +3,8 @@
 #include <tapeline/text.h>
 
 #include "train/imaging/images/reading.h"
+#include "train/imaging/inspect/inspect.h"
 #include "train/imaging/predict/case_loop.h"
-#include "train/imaging/scores/predicted_classes.h"
 #include "train/imaging/tasks/scorer.h"
 
 namespace tapeline {
@@ -14,6 +14,7 @@ namespace fs = std::filesystem;
 
 /// Predictions whose values spread this many times more or less than the targets' are likely in other units.
 constexpr double kOtherUnits = 50;
+constexpr const char* kOtherValues = ". For soft edges give data.threshold, and for images --task regression";
 
 /// Cases whose `images` are the predictions.
 std::vector<CaseFiles> pair_predictions(const ResultsToScore& results, Findings& findings) {
@@ -24,7 +25,7 @@ std::vector<CaseFiles> pair_predictions(const ResultsToScore& results, Findings&
     for (CaseFiles& files : cases) files.targets = files.images;
     return cases;
   }
-  cases = find_cases({results.predictions, given.targets, {}, given.scored}, findings,
+  cases = find_cases({results.predictions, given.targets, given.scored}, findings,
                      task_rules(results.config.data.task).has_masks);
   constexpr std::string_view kOrphan = ": has no image in ";
   for (std::string& problem : findings.problems) {
@@ -38,6 +39,26 @@ std::vector<CaseFiles> pair_predictions(const ResultsToScore& results, Findings&
 void leave_out(Image& image, int64_t pixel) {
   std::fill_n(&image.values[pixel * image.channels], image.channels, NAN);
   image.nodata = NAN;
+}
+
+/// Where a prediction has no data and its target has, it has found nothing: it gets the background, or the target's
+/// mean. Gives whether there was such a pixel.
+bool fill_holes(Example& answer, const Example& truth) {
+  bool any = false;
+  for (size_t i = 0; i < answer.labels.size(); ++i) {
+    if (answer.labels[i] != kIgnoredLabel || truth.labels[i] == kIgnoredLabel) continue;
+    answer.labels[i] = 0;
+    if (!answer.objects.empty()) answer.objects[i] = 0;
+    any = true;
+  }
+  const std::vector<ChannelStatistics> means =
+      truth.targets.empty() ? std::vector<ChannelStatistics>() : measure_channels(truth.targets, truth.target_channels);
+  for (size_t i = 0; i < answer.targets.size(); ++i) {
+    if (!std::isnan(answer.targets[i]) || std::isnan(truth.targets[i])) continue;
+    answer.targets[i] = static_cast<float>(means[i % means.size()].mean);
+    any = true;
+  }
+  return any;
 }
 
 struct Pair {
@@ -62,11 +83,19 @@ class ResultScorer {
     for (CaseFiles& files : find_cases(given, findings, task_.has_masks)) inputs_[files.targets[0]] = files.images;
   }
 
+  void preview(const std::vector<CaseFiles>& cases, Findings& findings) {
+    std::vector<Surveyed> targets;
+    for (const CaseFiles& files : cases) targets.push_back({targets_of(files)});
+    task_.preview(targets, results_.config, spec_, findings);
+    predicted_.classes.layers = spec_.classes.layers;
+  }
+
   void survey(const CaseFiles& files) {
     Pair pair = read(files);
     const Image& target = pair.truth.target;
     Surveyed found{.files = files,
                    .size = target.size,
+                   .target_channels = target.channels,
                    .target_type = target.type,
                    .target_format = target.source.format,
                    .target_nodata = pair.truth.target_nodata,
@@ -76,10 +105,12 @@ class ResultScorer {
       for (int64_t pixel = 0, pixels = target.pixels(); pixel < pixels; ++pixel) {
         if (has_no_data_at(target, pixel)) leave_out(pair.prediction, pixel);
       }
-      PredictedValues values;
-      naming(files.images[0], [&] { values.census = predicted_.classes.census(pair.prediction); });
-      for (const float value : pair.prediction.values) values.highest = std::max(values.highest, value);
-      predictions_.push_back(std::move(values));
+      MaskCensus predicted = predicted_.classes.census(pair.prediction);
+      if (!found.mask.fault.empty())
+        fail<InputError>("{}: {}{}", files.targets[0].string(), found.mask.fault, kOtherValues);
+      if (!predicted.fault.empty())
+        fail<InputError>("{}: {}{}", files.images[0].string(), predicted.fault, kOtherValues);
+      predictions_.push_back(std::move(predicted));
     } else {
       found.image_statistics = measure_channels(pair.truth.image.values.empty() ? target : pair.truth.image);
       spec_.in_channels = std::ssize(found.image_statistics);
@@ -92,10 +123,8 @@ class ResultScorer {
   /// Settles what the values mean, from all that was surveyed.
   void fit(Findings& findings) {
     if (task_.has_masks) {
-      const ClassMaps maps =
-          relate_classes(targets_, predictions_, results_.config, results_.predicted_classes, findings);
-      spec_.classes = maps.truth;
-      predicted_.classes = maps.predicted;
+      predicted_.classes =
+          relate_classes(targets_, predictions_, results_.config, results_.predicted_classes, spec_.classes, findings);
       return;
     }
     task_.fit(targets_, results_.config, spec_, findings);
@@ -115,13 +144,6 @@ class ResultScorer {
   void score(const CaseFiles& files, Scorer& scorer, std::vector<std::string>& with_holes) {
     auto [truth, prediction] = read(files);
     const int64_t pixels = prediction.pixels();
-    bool has_hole = false;
-    for (int64_t pixel = 0; prediction.nodata && pixel < pixels; ++pixel) {
-      const float* values = &prediction.values[pixel * prediction.channels];
-      if (!std::isnan(values[0]) || has_no_data_at(truth.target, pixel)) continue;
-      leave_out(truth.target, pixel);
-      has_hole = true;
-    }
     Example example{.target_channels = spec_.target.channels, .route = Route::unchanged(prediction.size)}, answer;
     example.route.source = grid_of(truth.target).has_spacing()  ? truth.target.source
                            : grid_of(truth.image).has_spacing() ? truth.image.source
@@ -135,6 +157,7 @@ class ResultScorer {
     } catch (const InputError& error) {
       fail<InputError>("{}: {}{}", files.images[0].string(), error.what(), class_advice());
     }
+    const bool has_hole = fill_holes(answer, example);
     scorer.add(files.name, {std::move(answer.labels), std::move(answer.targets), true, std::move(answer.objects)},
                example, truth.image.values.empty() ? nullptr : &truth.image);
     if (has_hole) with_holes.push_back(files.name);
@@ -145,21 +168,25 @@ class ResultScorer {
  private:
   std::string class_advice() const {
     if (!task_.has_masks || task_.has_objects) return "";
-    std::vector<std::string> values;
-    values.reserve(spec_.classes.size());
-    for (const ClassEntry& entry : spec_.classes.classes) values.push_back(to_string(entry.value));
+    std::vector<MaskValue> values;
+    for (const ClassEntry& entry : spec_.classes.classes) values.push_back(entry.values[0]);
     return fmt::format(
         " ({}). Give the predictions' value for each with --predicted-classes, or list all in data.classes. "
         "If it marks no data, set data.nodata; for objects' ids give --task instances",
-        join(values, ", ", 12));
+        listed(values, 12));
+  }
+
+  /// With the inputs, if they are given, in place of the prediction.
+  CaseFiles targets_of(CaseFiles files) {
+    files.images = inputs_[files.targets[0]];
+    return files;
   }
 
   Pair read(const CaseFiles& files) {
     const std::string name = files.images[0].string(), target_name = files.targets[0].string();
     if (files.images.size() > 1)
       fail<InputError>("{}: is one of {} predictions of one case", name, files.images.size());
-    Pair pair{
-        spec_.read_case({files.name, inputs_[files.targets[0]], files.targets, files.scored}, Purpose::Prediction)};
+    Pair pair{spec_.read_case(targets_of(files), Purpose::Prediction)};
     RawCase guess = predicted_.read_case({files.name, {}, files.images}, Purpose::Prediction);
     Image &prediction = pair.prediction = std::move(guess.target), &target = pair.truth.target;
     // GIS tools declare a mask's background as no data, which must not hide what was missed.
@@ -189,7 +216,7 @@ class ResultScorer {
   bool inputs_have_target_type_ = true;
 
   std::vector<Surveyed> targets_;
-  std::vector<PredictedValues> predictions_;
+  std::vector<MaskCensus> predictions_;
   std::vector<ChannelStatistics> predicted_statistics_, true_statistics_;
 };
 
@@ -204,6 +231,9 @@ Evaluation score_results(const ResultsToScore& results, Monitor& monitor) {
   ResultScorer files(results, findings);
   CaseLoop loop(pair_predictions(results, findings), findings, monitor);
 
+  Findings meaning;
+  files.preview(loop.cases, meaning);
+  meaning.fail_on_problems();
   // Objects need no survey, since each id stands for itself.
   std::vector<const CaseFiles*> readable;
   for (const CaseFiles& each : loop.cases) {
@@ -213,7 +243,6 @@ Evaluation score_results(const ResultsToScore& results, Monitor& monitor) {
     });
   }
   if (readable.empty()) loop.fail_if_any({});
-  Findings meaning;
   if (!rules.has_objects) files.fit(meaning);
   meaning.fail_on_problems();
   for (const std::string& note : meaning.notes) monitor.note(note);
@@ -227,7 +256,9 @@ Evaluation score_results(const ResultsToScore& results, Monitor& monitor) {
   }
   if (!with_holes.empty()) {
     monitor.warning(
-        fmt::format("pixels that the predictions declare as no data are not scored, in {}", join(with_holes, ", ", 5)));
+        fmt::format("the predictions have no data at some pixels, which count as missed, in {}; if the inputs have "
+                    "none there either, give them with --images",
+                    join(with_holes, ", ", 5)));
   }
   Evaluation evaluation = scorer.finish(monitor);
   loop.fail_if_any({.evaluation = evaluation});

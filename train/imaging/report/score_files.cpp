@@ -39,15 +39,15 @@ Json summary_json(const Evaluation& evaluation) {
 
 }  // namespace
 
-Scores logged_scores(const ImageScores& scores) {
+Scores logged_scores(const Evaluation& scores) {
   Scores logged{scores.metric, scores.score};
   if (scores.classes.empty()) return logged;
-  logged.others = {{"iou", scores.iou.value_or(NAN)}};
+  logged.others = {{"iou", scores.all.find("iou").value.value_or(NAN)}};
   Json json;
   for (const ClassScore& entry : scores.classes) {
     json["classes"].push_back({{"name", entry.name},
-                               {"dice", entry.dice},
-                               {"iou", entry.iou},
+                               {"dice", entry.all.find("dice").value},
+                               {"iou", entry.all.find("iou").value},
                                {"pooled_dice", entry.pooled_dice},
                                {"both_empty", entry.both_empty}});
   }

@@ -9,7 +9,7 @@
 namespace tapeline {
 
 /// What a run's log keeps.
-Scores logged_scores(const ImageScores& scores);
+Scores logged_scores(const Evaluation& scores);
 nlohmann::ordered_json scores_json(const Evaluation& evaluation);
 /// A study's scores.json: the scores of the weights that it uses, and the means of those that its folds ended with.
 std::string study_scores_text(const Evaluation& preferred, const Evaluation& latest);

@@ -1,9 +1,9 @@
-#include "train/imaging/scores/objects.h"
+// Matches predicted objects with true ones.
 
 #include <algorithm>
 #include <unordered_map>
 
-#include "train/imaging/scores/mean.h"
+#include "train/imaging/scores/measures.h"
 
 namespace tapeline {
 namespace {
@@ -49,7 +49,7 @@ std::optional<double> f1(const ObjectCounts& counts, int64_t matched) {
 
 }  // namespace
 
-ImageScore score_objects(std::span<const int32_t> predicted, std::span<const int32_t> truth) {
+ObjectCounts count_objects(std::span<const int32_t> predicted, std::span<const int32_t> truth) {
   const Matching matching = match(predicted, truth);
   ObjectCounts counts{matching.predicted_objects, matching.true_objects};
   for (const Match& pair : matching.matches) {
@@ -57,23 +57,7 @@ ImageScore score_objects(std::span<const int32_t> predicted, std::span<const int
     for (int64_t step = 0; step < std::ssize(counts.matched); ++step)
       counts.matched[step] += 20 * pair.both > (10 + step) * pair.either ? 1 : 0;
   }
-  return {.score = f1(counts, counts.matched[0]), .objects = counts};
-}
-
-ObjectCounts pooled_objects(const std::vector<ImageScore>& images) {
-  ObjectCounts all;
-  for (const ImageScore& image : images) {
-    const ObjectCounts own = image.objects.value_or(ObjectCounts());
-    all.predicted += own.predicted;
-    all.truth += own.truth;
-    for (size_t step = 0; step < all.matched.size(); ++step) all.matched[step] += own.matched[step];
-  }
-  return all;
-}
-
-ImageScores summarize_objects(const std::vector<ImageScore>& images) {
-  const ObjectCounts all = pooled_objects(images);
-  return {"f1", f1(all, all.matched[0]).value_or(1)};
+  return counts;
 }
 
 NamedScores object_scores(const ObjectCounts& counts) {

@@ -1,10 +1,10 @@
-#include "train/imaging/scores/ssim.h"
+// The structural similarity of two images.
 
 #include <tapeline/math.h>
 
 #include <cmath>
 
-#include "train/imaging/scores/mean.h"
+#include "train/imaging/scores/measures.h"
 
 namespace tapeline {
 namespace {

@@ -1,7 +1,9 @@
-#include "train/imaging/scores/surface.h"
+// Distances between the surfaces of two masks.
 
 #include <algorithm>
 #include <cmath>
+
+#include "train/imaging/scores/measures.h"
 
 namespace tapeline {
 namespace {
@@ -94,7 +96,7 @@ SurfaceScores compare_surfaces(const std::vector<uint8_t>& surfaces, const Pixel
 }  // namespace
 
 std::vector<SurfaceScores> score_surfaces(std::span<const int16_t> predicted, std::span<const int16_t> truth,
-                                          int64_t classes, const PixelGrid& grid, double tolerance) {
+                                          int64_t classes, const PixelGrid& grid, double tolerance, int64_t first) {
   // Each class is measured within its bounding box, so that many small organs cost no more than the image does.
   std::vector<Box> boxes(classes);
   const Box whole{{0, 0, 0}, {grid.size[0] - 1, grid.size[1] - 1, grid.size[2] - 1}};
@@ -104,7 +106,7 @@ std::vector<SurfaceScores> score_surfaces(std::span<const int16_t> predicted, st
     if (predicted[pixel] != truth[pixel]) boxes[predicted[pixel]].include(place);
   });
   std::vector<SurfaceScores> scores(classes);
-  for (int64_t label = 0; label < classes; ++label) {
+  for (int64_t label = first; label < classes; ++label) {
     if (boxes[label].empty()) continue;
     scores[label] = compare_surfaces(find_surfaces(predicted, truth, static_cast<int16_t>(label), boxes[label], grid),
                                      {boxes[label].size(), grid.spacing, grid.is_volume}, tolerance);

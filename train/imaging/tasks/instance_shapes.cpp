@@ -131,8 +131,6 @@ void spread_over_rims(std::vector<int32_t>& objects, std::span<const int16_t> cl
 }  // namespace
 
 std::vector<int32_t> read_objects(const Image& mask, const ClassMap& classes) {
-  if (std::ranges::any_of(mask.values, [](float value) { return value > kMostObjects; }))
-    fail<InputError>("has an id above {}, which cannot be told from the next; number its objects from 1", kMostObjects);
   std::vector<int32_t> objects(mask.pixels());
   std::map<MaskValue, int32_t> ids;
   int32_t count = 0;
@@ -184,7 +182,8 @@ int64_t mark_cores(std::vector<int16_t>& tags, const PixelGrid& grid) {
   return parts;
 }
 
-std::vector<int32_t> grow_objects(std::span<const int16_t> classes, const PixelGrid& grid, double least_pixels) {
+std::vector<int32_t> grow_objects(std::span<const int16_t> classes, const PixelGrid& grid, double least_pixels,
+                                  int64_t* dropped) {
   std::vector<int32_t> objects(classes.size());
   int32_t count = 0;
   const auto number = [&](const std::vector<int64_t>& part) {
@@ -209,6 +208,7 @@ std::vector<int32_t> grow_objects(std::span<const int16_t> classes, const PixelG
     if (id > 0 && final_ids[id] == 0 && static_cast<double>(sizes[id]) >= least_pixels) final_ids[id] = ++count;
     objects[pixel] = classes[pixel] == kIgnoredLabel ? kIgnoredLabel : final_ids[id];
   }
+  if (dropped != nullptr) *dropped = std::ssize(sizes) - 1 - count;
   return objects;
 }
 

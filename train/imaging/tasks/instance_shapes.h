@@ -21,7 +21,8 @@ int64_t mark_cores(std::vector<int16_t>& tags, const PixelGrid& grid);
 
 /// Each core becomes an object, with the rim that is nearest to it. So does a rim that touches no core. Those with
 /// fewer than `least_pixels` are dropped, and the rest numbered from 1 in the order of their first pixels.
-std::vector<int32_t> grow_objects(std::span<const int16_t> classes, const PixelGrid& grid, double least_pixels);
+std::vector<int32_t> grow_objects(std::span<const int16_t> classes, const PixelGrid& grid, double least_pixels,
+                                  int64_t* dropped = nullptr);
 
 /// Entry 0 counts the background.
 std::vector<int64_t> object_sizes(std::span<const int32_t> objects);

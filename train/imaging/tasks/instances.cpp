@@ -1,7 +1,6 @@
 // An id for each object. The model learns background, cores and rims, and each core that it finds becomes an object.
 #include <tapeline/math.h>
 
-#include "train/imaging/scores/objects.h"
 #include "train/imaging/tasks/instance_shapes.h"
 #include "train/imaging/tasks/scorer.h"
 
@@ -59,7 +58,8 @@ class Instances : public TaskDefinition {
     found.mask.nodata_pixels = std::ranges::count(labels, kIgnoredLabel);
     if (found.mask.nodata_pixels == std::ssize(labels)) found.scored_pixels = 0;
     for (const int16_t label : {kBackground, kCore, kRim}) {
-      if (const int64_t count = std::ranges::count(labels, label)) found.mask.counts[map.classes[label].value] = count;
+      if (const int64_t count = std::ranges::count(labels, label))
+        found.mask.counts[map.classes[label].values[0]] = count;
     }
   }
 
@@ -116,8 +116,8 @@ class Instances : public TaskDefinition {
     PixelGrid grid{route.turned, route.proportions, (spec.dims == 3 || spec.steps.slices) && is_volume(route)};
     for (int i = 0; i < 3; ++i) grid.spacing[i] *= spans[i];
     route.turn.apply(output.labels, as_volume(route.size));
-    output.objects =
-        grow_objects(output.labels, grid, static_cast<double>(spec.smallest_object) / (spans[0] * spans[1] * spans[2]));
+    const double least_pixels = static_cast<double>(spec.smallest_object) / (spans[0] * spans[1] * spans[2]);
+    output.objects = grow_objects(output.labels, grid, least_pixels, &output.dropped_objects);
     route.turn.inverse().apply(output.objects, route.turned);
     output.labels = object_tags(output.objects);
   }
@@ -133,24 +133,35 @@ class Instances : public TaskDefinition {
     return image;
   }
 
-  ImageScore score(const ModelOutput& output, const DataSpec& /*spec*/, const Example& example) const override {
-    return score_objects(output.objects, example.objects);
-  }
-
-  ImageScores summarize(const std::vector<ImageScore>& images, const DataSpec& /*spec*/) const override {
-    return summarize_objects(images);
-  }
-
-  void add_all_scores(const ModelOutput& output, const DataSpec& /*spec*/, const Example& example,
-                      const ScoreContext& context, ImageScore& score) const override {
-    score.all = object_scores(score.objects.value_or(ObjectCounts()));
-    if (context.custom->empty()) return;
+  ImageScore score(const ModelOutput& output, const DataSpec& /*spec*/, const Example& example,
+                   const SlowScores* slow) const override {
+    ImageScore score{.objects = count_objects(output.objects, example.objects)};
+    score.all = object_scores(*score.objects);
+    score.score = score.all[0].value;
+    if (slow == nullptr || slow->custom->empty()) return score;
     const auto as_values = [](const std::vector<int32_t>& ids) {
       std::vector<float> values(ids.size());
       std::ranges::transform(ids, values.begin(), [](int32_t id) { return id < 0 ? NAN : static_cast<float>(id); });
       return values;
     };
-    context.custom->measure(as_values(output.objects), as_values(example.objects), context.grid, score.all);
+    slow->custom->measure(as_values(output.objects), as_values(example.objects), slow->grid, score.all);
+    return score;
+  }
+
+  // Each object weighs the same, however many its image has.
+  void summarize(Evaluation& evaluation, const DataSpec& /*spec*/) const override {
+    ObjectCounts all;
+    for (const ImageScore& image : evaluation.images) {
+      all.predicted += image.objects->predicted;
+      all.truth += image.objects->truth;
+      for (size_t step = 0; step < all.matched.size(); ++step) all.matched[step] += image.objects->matched[step];
+    }
+    const NamedScores pooled = object_scores(all);
+    for (size_t i = 0; i < pooled.size(); ++i) {
+      evaluation.all[i].value = pooled[i].value;
+      if (pooled[i].name.ends_with("_objects")) evaluation.all[i].deviation.reset();  // These are sums.
+    }
+    evaluation.all[0].value = pooled[0].value.value_or(1);
   }
 
   Layer draw(std::span<const int16_t> labels, std::span<const float> /*values*/, const DataSpec& /*spec*/,

@@ -3,9 +3,6 @@
 
 #include <cmath>
 
-#include "train/imaging/scores/mean.h"
-#include "train/imaging/scores/psnr.h"
-#include "train/imaging/scores/ssim.h"
 #include "train/imaging/tasks/scorer.h"
 
 namespace tapeline {
@@ -73,12 +70,6 @@ float stored(float value, SampleType type) {
   return value;
 }
 
-std::vector<float> as_written(const ModelOutput& output, const DataSpec& spec) {
-  std::vector<float> written = output.values;
-  round_as_stored(written, spec.target.type);
-  return written;
-}
-
 /// Gives NaN the value that the training targets had for no data, or else one that the type has room for.
 void declare_nodata(Image& image, std::optional<double> wanted) {
   image.type = std::max(image.type, SampleType::UInt8);
@@ -126,30 +117,26 @@ class Regression : public TaskDefinition {
     return image;
   }
 
-  ImageScore score(const ModelOutput& output, const DataSpec& spec, const Example& example) const override {
-    if (!output.finite) return {"", NAN};
-    return {"", psnr(as_written(output, spec), example.targets, spec.target.peak)};
-  }
-
-  void add_all_scores(const ModelOutput& output, const DataSpec& spec, const Example& example,
-                      const ScoreContext& context, ImageScore& score) const override {
+  ImageScore score(const ModelOutput& output, const DataSpec& spec, const Example& example,
+                   const SlowScores* slow) const override {
+    std::vector<float> written = output.values;
+    round_as_stored(written, spec.target.type);
+    ImageScore score{.score = output.finite ? psnr(written, example.targets, spec.target.peak) : NAN};
     score.all = {{metric.key, score.score}};
-    if (!context.with_slow_scores || !output.finite) return;
-    std::vector<float> written = as_written(output, spec);
-    score.all.push_back({"ssim", ssim(written, example.targets, context.grid, spec.target.peak)});
-    if (context.input != nullptr && (spec.target.like_image || context.input->type == spec.target.type)) {
-      Image input = *context.input;
+    if (slow == nullptr || !output.finite) return score;
+    score.all.push_back({"ssim", ssim(written, example.targets, slow->grid, spec.target.peak)});
+    if (slow->input != nullptr && (spec.target.like_image || slow->input->type == spec.target.type)) {
+      Image input = *slow->input;
       fit_channels(input, spec.target.channels);
       score.all.push_back({"input_psnr", psnr(input.values, example.targets, spec.target.peak)});
-      score.all.push_back({"input_ssim", ssim(input.values, example.targets, context.grid, spec.target.peak)});
+      score.all.push_back({"input_ssim", ssim(input.values, example.targets, slow->grid, spec.target.peak)});
     }
-    context.custom->measure(std::move(written), example.targets, context.grid, score.all);
+    slow->custom->measure(std::move(written), example.targets, slow->grid, score.all);
+    return score;
   }
 
-  ImageScores summarize(const std::vector<ImageScore>& images, const DataSpec& /*spec*/) const override {
-    Mean mean;
-    for (const ImageScore& image : images) mean.add(image.score);
-    return {metric.key, mean.value().value_or(NAN)};
+  void summarize(Evaluation& evaluation, const DataSpec& spec) const override {
+    evaluation.data_range = spec.target.peak;
   }
 
   Layer draw(std::span<const int16_t> /*labels*/, std::span<const float> values, const DataSpec& spec,

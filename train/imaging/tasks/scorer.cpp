@@ -4,7 +4,6 @@
 
 #include "train/imaging/images/reading.h"
 #include "train/imaging/scores/names.h"
-#include "train/imaging/scores/summary.h"
 
 namespace tapeline {
 namespace {
@@ -76,21 +75,23 @@ PixelGrid Scorer::grid_in_common_unit(const std::string& name, const Route& rout
 
 ImageScore& Scorer::add(const std::string& name, const ModelOutput& output, const Example& example,
                         const Image* input) {
-  const TaskDefinition& task = task_definition(spec_.task);
-  ImageScore score = task.score(output, spec_, example);
+  const SlowScores slow{grid_in_common_unit(name, example.route), tolerance_, wants_input() ? input : nullptr,
+                        &custom_};
+  ImageScore score = task_definition(spec_.task).score(output, spec_, example, with_slow_scores_ ? &slow : nullptr);
   score.name = name;
-  const ScoreContext context{with_slow_scores_, grid_in_common_unit(name, example.route), tolerance_,
-                             wants_input() ? input : nullptr, &custom_};
-  task.add_all_scores(output, spec_, example, context, score);
   return images_.emplace_back(std::move(score));
 }
 
 Evaluation Scorer::finish(Monitor& monitor) {
   if (images_.empty()) return {};
   std::ranges::sort(images_, {}, &ImageScore::name);
-  Evaluation evaluation{task_definition(spec_.task).summarize(images_, spec_), std::move(images_)};
-  summarize_all_scores(evaluation);
-  if (!spec_.learns_labels()) evaluation.data_range = spec_.target.peak;
+  const TaskDefinition& task = task_definition(spec_.task);
+  Evaluation evaluation{.metric = task.metric.key, .images = std::move(images_)};
+  std::vector<const NamedScores*> lists;
+  for (const ImageScore& image : evaluation.images) lists.push_back(&image.all);
+  evaluation.all = mean_scores(lists);
+  task.summarize(evaluation, spec_);
+  evaluation.score = evaluation.all[0].value.value_or(NAN);
   if (evaluation.classes.empty() || !with_slow_scores_) return evaluation;
 
   evaluation.tolerance = tolerance_;

@@ -1,8 +1,8 @@
+// Gathers the scores of many cases.
 #pragma once
 
 #include <tapeline/monitor.h>
 
-#include "train/imaging/scores/distance.h"
 #include "train/imaging/tasks/task.h"
 
 namespace tapeline {
@@ -21,17 +21,6 @@ class CustomScores {
 
  private:
   std::vector<std::pair<std::string, CustomScore>> scores_;
-};
-
-/// What a task needs to give all scores of one image.
-struct ScoreContext {
-  /// Whether to give the scores that take longer than a count of pixels.
-  bool with_slow_scores = true;
-  PixelGrid grid;
-  double tolerance = 1;
-  /// The image in its file's units, if it has the targets' channels. It may be null.
-  const Image* input = nullptr;
-  const CustomScores* custom = nullptr;
 };
 
 /// Gathers the scores of many cases, for validation, `eval`, `score` and studies alike.

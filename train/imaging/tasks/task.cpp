@@ -2,8 +2,6 @@
 
 #include <tapeline/check.h>
 
-#include "train/imaging/scores/objects.h"
-
 namespace tapeline {
 
 const TaskDefinition& segmentation_task();
@@ -53,7 +51,7 @@ std::vector<std::string> task_names() {
 Scene scene_of(const DataSpec& spec, const Example& example, const ModelOutput* output) {
   const TaskDefinition& task = task_definition(spec.task);
   // Objects take the standard colours in turn.
-  const ClassMap drawn = task.has_objects ? ClassMap{std::vector<ClassEntry>(13)} : spec.classes;
+  const ClassMap drawn = task.has_objects ? ClassMap{std::vector<ClassEntry>(13, {0})} : spec.classes;
   return {example.route.restored(example.image), task.draw(example.labels, example.targets, spec, example),
           output != nullptr ? task.draw(output->labels, output->values, spec, example) : Layer(), drawn.colors(),
           output != nullptr ? find_mistakes(*output, example) : std::vector<Mistake>()};

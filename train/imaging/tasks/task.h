@@ -1,8 +1,8 @@
+// What differs between segmentation, instances and regression.
 #pragma once
 
-#include <tapeline/scores.h>
-
 #include "train/imaging/data/task_targets.h"
+#include "train/imaging/scores/measures.h"
 
 namespace tapeline {
 
@@ -16,6 +16,8 @@ struct ModelOutput {
   bool finite = true;
   /// Instances: as `Example::objects`.
   std::vector<int32_t> objects;
+  /// Instances: how many were found, and dropped as too small.
+  int64_t dropped_objects = 0;
 };
 
 /// What a picture shows of a target or a prediction: labels to tint the input with, or else an image.
@@ -46,7 +48,16 @@ struct RankingMetric : Metric {
   std::string key;  ///< In JSON, and in `Scores::metric`.
 };
 
-struct ScoreContext;
+class CustomScores;
+
+/// What a task needs for the scores that take longer than a count of pixels.
+struct SlowScores {
+  PixelGrid grid;
+  double tolerance = 1;
+  /// The image in its file's units, if it has the targets' channels. It may be null.
+  const Image* input = nullptr;
+  const CustomScores* custom = nullptr;
+};
 
 /// All that differs between tasks. A new one is a file that implements this, a line in task.cpp's list, and a value
 /// of `Task`.
@@ -62,11 +73,10 @@ class TaskDefinition : public TaskTargets {
   /// What is written. It does not need the input's values, which may be freed first.
   virtual Image result(ModelOutput output, const DataSpec& spec, const Example& input) const = 0;
   /// Leaves the name empty.
-  virtual ImageScore score(const ModelOutput& output, const DataSpec& spec, const Example& example) const = 0;
-  virtual ImageScores summarize(const std::vector<ImageScore>& images, const DataSpec& spec) const = 0;
-  /// Fills in `all` and `all_by_class`: what ranking does not need, and validation therefore leaves out.
-  virtual void add_all_scores(const ModelOutput& /*output*/, const DataSpec& /*spec*/, const Example& /*example*/,
-                              const ScoreContext& /*context*/, ImageScore& /*score*/) const {}
+  virtual ImageScore score(const ModelOutput& output, const DataSpec& spec, const Example& example,
+                           const SlowScores* slow = nullptr) const = 0;
+  /// Completes an evaluation that has its images, and their means as `all`.
+  virtual void summarize(Evaluation& /*evaluation*/, const DataSpec& /*spec*/) const {}
   /// How labels or values, a target's or a model's, are drawn.
   virtual Layer draw(std::span<const int16_t> labels, std::span<const float> values, const DataSpec& spec,
                      const Example& example) const = 0;

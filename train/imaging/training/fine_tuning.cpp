@@ -21,7 +21,7 @@ std::string encoder_in(const Options& model) {
 /// Classes that have names on both sides go by those, and others by their values in the masks.
 bool has_same_outputs(const DataSpec& first, const DataSpec& second) {
   const auto is_same = [](const ClassEntry& a, const ClassEntry& b) {
-    return a.name.empty() || b.name.empty() ? a.value == b.value : lower_case(a.name) == lower_case(b.name);
+    return a.name.empty() || b.name.empty() ? a.values == b.values : lower_case(a.name) == lower_case(b.name);
   };
   return first.task == second.task && first.out_channels() == second.out_channels() &&
          std::ranges::equal(first.classes.classes, second.classes.classes, is_same);
@@ -32,7 +32,7 @@ std::string describe_outputs(const DataSpec& data) {
     return fmt::format("{} outputs for {}", data.out_channels(), task_rules(data.task).name);
   std::vector<std::string> names;
   for (const ClassEntry& entry : data.classes.classes)
-    names.push_back(entry.name.empty() ? to_string(entry.value) : entry.name);
+    names.push_back(entry.name.empty() ? listed(entry.values) : entry.name);
   return fmt::format("the classes {}", join(names, ", ", 8));
 }
 

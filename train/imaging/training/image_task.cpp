@@ -1,6 +1,7 @@
 // An imaging task's data and samples. validation.cpp has its scores, and fine_tuning.cpp its starting weights.
 #include <tapeline/execution.h>
 #include <tapeline/image_task.h>
+#include <tapeline/ops.h>
 
 #include "train/imaging/config/keys.h"
 #include "train/imaging/data/fit_steps.h"
@@ -55,6 +56,7 @@ TaskData ImageTask::open(RunConfig& run, Monitor& monitor) {
   static_cast<TrainerConfig&>(config) = run;
   config.data = data;
   config.scores = scores;
+  config.data.has_targets = has_targets_;
   if (!has_targets_) config.data.normalize_targets = TargetNormalization::LikeImage;
   StoredRun stored = stored_run().value_or(StoredRun{DataSpec::kFormat});
   if (!dataset) {
@@ -64,7 +66,7 @@ TaskData ImageTask::open(RunConfig& run, Monitor& monitor) {
   const DataSpec& spec = dataset->spec();
   run.model.in_channels = spec.in_channels;
   run.model.out_channels = spec.out_channels();
-  if (!data.threshold && !task_rules(data.task).has_objects) data.classes = spec.classes.classes;
+  if (data.task == ImageTaskKind::Segmentation) spec.classes.describe_in(data);
   resolve_steps(spec, !run.model.init_from.empty(), data);
 
   for (const std::string& note : dataset->summary().notes) monitor.note(note);
@@ -118,8 +120,23 @@ void ImageTask::sample(int64_t position, SampleWriter& sample) const {
 }
 
 Losses ImageTask::loss(const AutocastModel& network, const SampleBatch& batch, int64_t /*step*/) const {
-  return config_losses(network, batch["image"], batch["target"],
-                       dataset->spec().learns_labels() ? Tensor() : batch["scored"]);
+  const DataSpec& spec = dataset->spec();
+  if (!spec.classes.overlap)
+    return config_losses(network, batch["image"], batch["target"], spec.learns_labels() ? Tensor() : batch["scored"]);
+  // Each class is a segmentation of its own. The softmax of 0 and its output is the sigmoid, so any loss on labels
+  // works.
+  const AutocastScope scope = network.autocast();
+  const Tensor sets = batch["target"].to(DType::Float32);
+  Losses all;
+  for (const Model::WeightedOutput& output : network.model.training_outputs(batch["image"])) {
+    for (int64_t c = 0; c < spec.out_channels(); ++c) {
+      const Tensor own = output.prediction.slice(1, c, c + 1), bits = floor(sets / (1 << c));
+      const Tensor labels = where(lt(sets, 0), sets, bits - 2 * floor(bits / 2)).to(DType::Int16);
+      all.add(config_losses({cat({zeros_like(own), own}, 1), labels}),
+              output.weight / static_cast<double>(spec.out_channels()));
+    }
+  }
+  return all;
 }
 
 std::map<std::string, std::string> ImageTask::metadata() const {

@@ -8,7 +8,7 @@
 #include "train/imaging/report/comparison.h"
 #include "train/imaging/report/score_files.h"
 #include "train/imaging/report/score_sections.h"
-#include "train/imaging/scores/mean.h"
+#include "train/imaging/scores/measures.h"
 #include "train/imaging/tasks/scorer.h"
 
 namespace tapeline {

@@ -61,6 +61,8 @@ struct Reading : ReadOptions {
   int64_t channels = 0;
   /// Alpha stays as the last channel, since it may hold a mask's labels.
   bool keep_alpha = false;
+  /// Whether `Image::large_labels` is filled in.
+  bool keep_labels = false;
   /// Whether a file's own no-data value counts, and whether one that it holds without declaring it does.
   bool file_nodata = true;
   bool finds_fill = false;

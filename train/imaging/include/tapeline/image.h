@@ -38,6 +38,8 @@ struct Image {
   ImageSource source;
   /// The value, which may be NaN, of pixels that hold no data. TIFF and PNG files that are written declare it.
   std::optional<float> nodata;
+  /// In a mask, the labels that float32 would round. Among `values`, 2^24 + 2 i stands for entry i.
+  std::vector<int64_t> large_labels;
 
   int64_t pixels() const { return size.product(); }
 };

@@ -38,20 +38,31 @@ using MaskValue = std::variant<int64_t, Color>;
 /// As "255" or "[255, 0, 0]".
 std::string to_string(const MaskValue& value);
 
+/// A list that can also be given as its only entry, as in YAML.
+template <class T>
+struct OneOrMore : std::vector<T> {
+  using std::vector<T>::vector;
+  OneOrMore(std::vector<T> all) : std::vector<T>(std::move(all)) {}
+  template <class One>
+  requires std::is_convertible_v<One, T> OneOrMore(const One& only) : std::vector<T>(1, only) {}
+};
+
+inline constexpr size_t kMaxClasses = 1024;
+/// Beside the background.
+inline constexpr int64_t kMaxOverlappingClasses = 15;
+
 struct ClassEntry {
-  MaskValue value;
+  /// Results have the first. Classes that share values overlap.
+  OneOrMore<MaskValue> values;
   std::string name;  ///< May be empty.
-  /// Other values that mean the same class.
-  std::vector<MaskValue> more_values;
   bool operator==(const ClassEntry&) const = default;
 };
 
 /// Each path is a folder, or a pattern with `{id}` and `*`.
 struct Folders {
-  std::filesystem::path images;
+  /// Several give the channels, in order.
+  OneOrMore<std::filesystem::path> images;
   std::filesystem::path targets;
-  /// Each gives further channels, after those of `images`.
-  std::vector<std::filesystem::path> more_images;
   /// If set, only pixels that are not 0 in these masks count.
   std::filesystem::path scored;
   /// If its type is set, the cases come from that entry of `data_sources()`, in place of files.
@@ -77,21 +88,22 @@ struct AugmentConfig {
 struct DataConfig {
   ImageTaskKind task = ImageTaskKind::Segmentation;
   Folders train;
-  /// The share held out of `train`, or folders of its own.
-  std::variant<double, Folders> val = 0.2;
+  /// The share held out of `train`, folders of its own, or one fold of `train`.
+  std::variant<double, Folders, Fold> val = 0.2;
   Shape patch;
   bool shuffle = true;
   /// One entry for all channels, or one for each.
   std::vector<ChannelNormalization> normalize = {{}};
   TargetNormalization normalize_targets = TargetNormalization::Auto;
   std::vector<ClassEntry> classes;  ///< Empty for auto.
-  std::optional<MaskValue> ignore;
+  OneOrMore<MaskValue> ignore;
   std::optional<double> threshold;
   double foreground_share = 0;
   AugmentConfig augment;
   int64_t cache_mib = 2048;
-  /// Other values that are ignored, beside `ignore`.
-  std::vector<MaskValue> more_ignored;
+  /// An empty list is `null`.
+  std::optional<std::vector<std::string>> mask_layers;
+  bool nearest_class = false;
   std::optional<int64_t> mask_channel;
   std::string group_by;
   /// An empty list is `auto`.
@@ -102,8 +114,8 @@ struct DataConfig {
   std::optional<double> nodata;
   /// False for `nodata: null`, which disregards what a file declares.
   bool file_nodata = true;
-  /// If set, it takes the place of `val`.
-  std::optional<Fold> val_fold;
+  /// No key: a task that takes no targets clears it, and each image then stands in as its own.
+  bool has_targets = true;
 };
 
 struct ScoresConfig {

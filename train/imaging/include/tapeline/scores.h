@@ -71,9 +71,6 @@ struct ImageScore {
 
 struct ClassScore {
   std::string name;
-  /// Means over the images in which the class is there or predicted.
-  std::optional<double> dice;
-  std::optional<double> iou;
   /// Of all images' pixels together.
   std::optional<double> pooled_dice;
   /// The images that the means leave out.
@@ -81,23 +78,19 @@ struct ClassScore {
   /// The images in which the class is there but not predicted, and the reverse. They have no HD95.
   int64_t missed = 0;
   int64_t spurious = 0;
-  /// The mean of each of `ImageScore::all_by_class`. A training's validations leave these three out.
+  /// The mean of each of `ImageScore::all_by_class`.
   NamedScores all;
 };
 
-struct ImageScores {
+struct Evaluation {
   /// "dice", "psnr" or "f1".
   std::string metric;
   /// The mean of the foreground classes' `dice`, which is 1 if none has one; the mean of the images' PSNR; or the F1 of
   /// all images' objects together.
   double score = 0;
-  /// Segmentation: the same for `iou`.
-  std::optional<double> iou;
   /// Segmentation: background first.
   std::vector<ClassScore> classes;
-};
 
-struct Evaluation : ImageScores {
   std::vector<ImageScore> images;
   /// A summary of each of `ImageScore::all`, `score` first.
   NamedScores all;

@@ -1,0 +1,115 @@
+// Recognises masks that have a file or a channel for each class.
+#include <fmt/core.h>
+#include <tapeline/text.h>
+
+#include <set>
+
+#include "train/imaging/data/roles.h"
+#include "train/imaging/images/formats.h"
+#include "train/imaging/inspect/inspect.h"
+
+namespace tapeline {
+namespace {
+
+constexpr size_t kMasksRead = 8;
+
+Answer as_layers(const std::vector<std::string>& names, std::string meaning) {
+  std::vector<std::string> quoted;
+  for (const std::string& name : names) quoted.push_back(yaml_text(name));
+  return {{{"data.mask_layers", fmt::format("[{}]", join(quoted, ", "))}}, std::move(meaning)};
+}
+
+/// The names of a case's target files, if they come back in the other cases, as those of classes do.
+std::vector<std::string> recurring_names(const std::vector<Surveyed>& cases,
+                                         std::string (*shorten)(const std::string&)) {
+  std::map<std::string, size_t> cases_with;
+  for (const Surveyed& each : cases) {
+    std::set<std::string> own;
+    for (const std::string& name : each.files.target_names) own.insert(shorten(name));
+    for (const std::string& name : own) ++cases_with[name];
+  }
+  std::vector<std::string> names;
+  size_t uses = 0;
+  for (const auto& [name, count] : cases_with) {
+    names.push_back(name);
+    uses += count;
+  }
+  const bool recur = uses >= std::min<size_t>(2, cases.size()) * names.size();
+  return recur && names.size() > 1 && names.size() < kMaxClasses ? names : std::vector<std::string>();
+}
+
+std::vector<std::string> layers_in_files(const std::vector<Surveyed>& cases, const Config& config, Findings& findings) {
+  std::vector<std::string> names = recurring_names(cases, [](const std::string& name) { return name; });
+  const std::vector<std::string> kinds = recurring_names(cases, without_numbers);
+  const Answer objects{{{"data.task", "instances"}}, "each file is one object, to be found by itself"};
+  const bool all_have_all =
+      std::ranges::all_of(cases, [&](const Surveyed& each) { return each.files.target_names.size() == names.size(); });
+  if (names.empty() || (kinds.empty() && !all_have_all)) names = kinds;
+  if (names.empty()) {
+    findings.notes.emplace_back("a case's mask files are merged; data.task: instances would keep them apart");
+    if (config.data.classes.empty() && !config.data.threshold) findings.advice.push_back(objects);
+    return {};
+  }
+  if (!kinds.empty() && cases.size() > 1 && config.data.classes.empty() && !config.data.threshold) return names;
+  findings.ask({fmt::format("{}: each case has several mask files ({})", config.data.train.targets.string(),
+                            join(names, ", ", 5)),
+                {as_layers(names, "each file is a class"),
+                 {{{"data.mask_layers", "null"}}, "the files are to be merged into one mask"},
+                 objects}});
+  return {};
+}
+
+/// Whether a file says that its channels are red, green and blue.
+bool is_in_color(const Image& mask) {
+  if (mask.source.format == "tiff" && mask.source.geometry) return mask.source.geometry->is_rgb;
+  return mask.source.format != "nifti" && mask.source.format != "nrrd" && mask.source.format != "metaimage";
+}
+
+std::vector<std::string> layers_in_channels(const std::vector<Surveyed>& cases, const DataSpec& spec) {
+  std::vector<int64_t> pixels;
+  std::optional<float> mark;
+  bool channels_differ = false, covers_all = true;
+  const size_t count = std::min(cases.size(), kMasksRead);
+  for (size_t i = 0; i < count; ++i) {
+    const CaseFiles& files = cases[i * cases.size() / count].files;
+    const Image mask = spec.read_case(files, spec.dims == 2 ? Purpose::Prediction : Purpose::Training).target;
+    if (mask.channels == 1 || (i > 0 && mask.channels != std::ssize(pixels))) return {};
+    pixels.resize(mask.channels);
+    for (auto pixel = mask.values.begin(); pixel != mask.values.end(); pixel += mask.channels) {
+      int64_t marked = 0;
+      for (int64_t c = 0; c < mask.channels; ++c) {
+        if (pixel[c] == 0 || std::isnan(pixel[c])) continue;
+        if (mark.value_or(pixel[c]) != pixel[c]) return {};
+        mark = pixel[c];
+        ++marked;
+        ++pixels[c];
+      }
+      channels_differ = channels_differ || (marked > 0 && marked < mask.channels);
+      covers_all = covers_all && (marked == 1 || std::isnan(pixel[0]));
+    }
+    if (mark > 1 && is_in_color(mask)) return {};
+  }
+  if (!channels_differ || std::ssize(pixels) - std::ranges::count(pixels, 0) < 2) return {};
+  std::vector<std::string> names;
+  for (size_t c = 0; c < pixels.size(); ++c) names.push_back(fmt::format("channel {}", c));
+  // Tools put it first or last. If another fills the masks, that is a question for `find_classes`.
+  if (covers_all) (pixels.back() > pixels.front() ? names.back() : names.front()) = "background";
+  return names;
+}
+
+}  // namespace
+
+std::vector<std::string> find_layers(const std::vector<Surveyed>& cases, const Config& config, const DataSpec& spec,
+                                     Findings& findings) try {
+  const DataConfig& data = config.data;
+  if (data.mask_layers || data.mask_channel || data.nearest_class || findings.is_settled) return spec.classes.layers;
+  if (std::ranges::any_of(cases, [](const Surveyed& each) { return each.files.targets.size() > 1; }))
+    return layers_in_files(cases, config, findings);
+  const bool lists_colors =
+      std::ranges::any_of(data.classes, [](const auto& entry) { return entry.values[0].index(); });
+  return data.threshold || lists_colors ? std::vector<std::string>() : layers_in_channels(cases, spec);
+} catch (const InputError&) {
+  return {};  // The survey tells of the file.
+}
+
+}  // namespace tapeline
