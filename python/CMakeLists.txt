@@ -23,9 +23,12 @@ set_target_properties(tapeline_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPU
 # With these links, PYTHONPATH=build/python has the package.
 file(MAKE_DIRECTORY ${package})
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tapeline tapeline/*.py)
-foreach(module ${modules})
+foreach(module ${modules} torch)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tapeline/${module} ${package}/${module} SYMBOLIC)
 endforeach()
+file(WRITE ${package}-${tapeline_VERSION}.dist-info/METADATA "Name: tapeline\nVersion: ${tapeline_VERSION}\n")
+file(WRITE ${package}-${tapeline_VERSION}.dist-info/entry_points.txt
+  "[torch_dynamo_backends]\ntapeline = tapeline.torch:backend\n")
 
 if(SKBUILD)
   install(TARGETS tapeline_python LIBRARY DESTINATION tapeline COMPONENT python)

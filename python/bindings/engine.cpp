@@ -129,6 +129,7 @@ void bind_engine(nb::module_& core) {
   core.def("lend", lend, nb::rv_policy::reference, nb::sig("def lend(x: tapeline.Tensor, /) -> typing.Any"));
   def(core, "full", full);
   def(core, "full_like", full_like);
+  def(core, "arange", arange);
   def(core, "rand", +[](const Shape& shape, DType dtype, const Device& device) { return rand(shape, dtype, device); });
   def(core, "randn", randn);
 
@@ -177,6 +178,7 @@ void bind_engine(nb::module_& core) {
 
   def(core, "evaluate", evaluate);
   def(core, "profile", profile, Turn::kNone);
+  def(core, "dry_run", +[](const Peer& work) { dry_run([&] { work.call("__call__"); }); }, Turn::kNone);
   def(core, "set_fusion", +[](bool enabled, bool emulate_casts) { set_fusion({enabled, emulate_casts}); });
   core.def("fusion", [] { return std::pair(fusion().enabled, fusion().emulate_precision_casts); });
   def(core, "set_deterministic", set_deterministic);

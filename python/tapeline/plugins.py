@@ -20,7 +20,7 @@ import numpy as np
 from . import _core
 from .dtypes import Array, memory_of
 from .errors import InputError
-from .modules import ModelCode
+from .modules import ModelCode, Module
 from .registry import Options, engine_options, python_options
 from .settings import random_scope, seeded_globals
 from .tasks import Task, TaskCode
@@ -40,15 +40,28 @@ def _with_options(name: str, function: Function, inputs: int, given: Options) ->
     return partial(function, **options)
 
 
+def _seeded_module(make: Function, in_channels: int) -> Any:
+    if "torch" not in sys.modules:
+        with seeded_globals():
+            module = make()
+        if isinstance(module, Module) or "torch" not in sys.modules:
+            return module
+    # If it was `make` that imported PyTorch, that had no seed yet, and the module is made again.
+    from .torch.module import adopted
+
+    with seeded_globals():
+        return adopted(make, in_channels)
+
+
 def _make_model(name: str, factory: Function, asks_all: bool, options: Options) -> ModelCode:
     parameters = inspect.signature(factory).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    in_channels = int(options.get("in_channels", 0))
     for key in ("dims", "in_channels", "out_channels"):
         is_needed = key in parameters and parameters[key].default is inspect.Parameter.empty
         if not (is_needed or (asks_all and (key in parameters or takes_any))):
             options.pop(key, None)
-    with seeded_globals():
-        code = ModelCode(_with_options(name, factory, 0, options)())
+    code = ModelCode(_seeded_module(_with_options(name, factory, 0, options), in_channels))
     if lost := code.left_out():
         raise InputError(f"the parameters in {lost[0]} would be neither trained nor saved: use a `tl.ModuleList`")
     return code

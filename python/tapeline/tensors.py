@@ -134,6 +134,13 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[Int, Int]:
         return 1, 0
 
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Lets PyTorch's functions take it, and run on tapeline's ops."""
+        from .torch import translated
+
+        return translated(function)(*args, **kwargs or {})
+
     def __bool__(self) -> Bool:
         return Bool(self.item())
 

@@ -1,0 +1,85 @@
+"""How dtypes and values cross between PyTorch and tapeline, and the error for what cannot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import tapeline as tl
+from tapeline import _core
+
+
+class UnsupportedError(tl.Error, NotImplementedError):
+    """PyTorch code uses an op, a dtype or a device that tapeline lacks. PyTorch's own kernels never stand in."""
+
+
+TORCH_DTYPES: dict[tl.DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in tl.DType}
+_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+def dtype_of(dtype: torch.dtype) -> tl.DType:
+    """The dtype of the same name."""
+    if dtype not in _DTYPES:
+        raise UnsupportedError(f"tapeline has no dtype {dtype}")
+    return _DTYPES[dtype]
+
+
+def require_cpu(device: torch.device) -> None:
+    """Refuses PyTorch's other devices."""
+    if device.type != "cpu":
+        raise UnsupportedError(f"tapeline takes PyTorch's tensors on the CPU, and not on the device '{device}'")
+
+
+def borrowed(tensor: torch.Tensor) -> tl.Tensor:
+    """A tensor over the same memory."""
+    require_cpu(tensor.device)
+    dtype_of(tensor.dtype)
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise UnsupportedError(f"tapeline takes dense tensors, and no nested ones or those of {tensor.layout}")
+    plain = tensor.detach().resolve_neg()
+    shared = _core.borrow(torch.to_dlpack(plain))
+    return borrowed(plain.clone()) if shared is None else shared
+
+
+def copied(tensor: torch.Tensor, device: str = "cpu") -> tl.Tensor:
+    """A tensor with the same values, which has them at once, even in a dry run."""
+    require_cpu(tensor.device)
+    dtype = dtype_of(tensor.dtype)
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return _core.upload(flat.view(torch.uint8).numpy().data, tensor.shape, dtype, device)
+
+
+def lent(tensor: tl.Tensor) -> torch.Tensor:
+    """PyTorch's tensor over the same memory."""
+    return torch.from_dlpack(tensor.detach())
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The dimensions from the outermost to the innermost. Those that are broadcast keep their places."""
+    moving = iter(sorted((dim for dim, stride in enumerate(strides) if stride), key=lambda dim: -strides[dim]))
+    return [next(moving) if stride else dim for dim, stride in enumerate(strides)]
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """Those of a tensor without gaps, whose dimensions lie in this order."""
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim] = stride
+        stride *= shape[dim] or 1
+    return strides
+
+
+def laid_out(tensor: tl.Tensor, order: Sequence[int]) -> tl.Tensor:
+    """A copy that nothing else refers to, with its dimensions in this order in memory."""
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    return tensor.permute(order).clone().contiguous().permute(inverse)
+
+
+def mapped(function: Any, kind: type, values: Any) -> Any:
+    """`values`, with `function` applied to each `kind` in it or in its lists and tuples."""
+    if isinstance(values, kind):
+        return function(values)
+    if isinstance(values, list | tuple):
+        return [mapped(function, kind, each) for each in values]
+    return values
