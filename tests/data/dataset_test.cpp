@@ -156,7 +156,7 @@ TEST_F(Data, SixteenBitsAreKeptAndNormalised) {
 TEST_F(Data, GreyAmongRgbIsWidenedAndFlatChannelsStayFinite) {
   add("a.png", row_of({1, 3}), row_of({0, 1}));
   add("b.png", row_of({1, 5, 9, 3, 5, 1}, 3), row_of({0, 1}));
-  const Dataset dataset = open();
+  const Dataset dataset = open({"data.normalize=zscore"});
   EXPECT_THAT(dataset.example(Split::Train, 0)->image.values, ElementsAre(-1, -1, -1, 1, 1, 1));
   EXPECT_THAT(dataset.example(Split::Train, 1)->image.values, ElementsAre(-1, 0, 1, 1, 0, -1));
   EXPECT_THAT(

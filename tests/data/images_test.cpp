@@ -231,7 +231,7 @@ TEST_F(Images, DamageAbsurdSizesAndNonFinitePixelsAreRefused) {
   EXPECT_THAT(reading("a.jpg", jpeg.replace(jpeg_size, 4, big_endian(3000 * 0x10001))), Refuses("too short"));
   png[45] ^= 1;
   EXPECT_THAT(reading("a.png", png), Refuses("checksum"));
-  EXPECT_THAT(reading("a.png", "<html>not an image</html>"), Refuses("is not a PNG"));
+  EXPECT_THAT(reading("a.png", "<html>not an image</html>"), Refuses("is not a file of any format"));
   EXPECT_THAT(reading("a.nii", nifti_of(nifti_header({32000, 32000, 32000, 32000}), {}), 3), Refuses("limit"));
   EXPECT_THAT(reading("a.nii", nifti_of(nifti_header({1000, 1000, 1000, 1}), {}), 3), Refuses("too short"));
   EXPECT_THAT(reading("a.nii", nifti_of(nifti_header({1, 1, 1, 1}, {}), {0}), 3), Refuses("degenerate"));

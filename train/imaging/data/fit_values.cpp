@@ -330,11 +330,11 @@ void fit_named_methods(const std::vector<const Surveyed*>& training, const Label
   }
 }
 
-/// Settles the other `auto`s, and notes between which means an input can lie under one scale.
+/// Settles the other `auto`s, and notes the classes' means, by which an input is judged.
 void measure_classes(const std::vector<const Surveyed*>& training, const LabelledCases& cases, Steps& steps) {
   std::vector<ChannelNormalization>& rules = steps.normalizer.channels;
   const auto is_measured = [](const ChannelNormalization& rule) {
-    return rule.method == Normalization::Auto ||
+    return rule.method == Normalization::Auto || rule.least_std > 0 ||
            (!rule.clip && (rule.method == Normalization::Fixed || rule.method == Normalization::Dataset));
   };
   if (std::ranges::none_of(rules, is_measured)) return;

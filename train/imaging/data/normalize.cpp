@@ -212,9 +212,13 @@ bool Normalizer::is_unlike(size_t channel, ChannelStatistics values, SampleType 
     const SampleType trained = type.value_or(high > UINT8_MAX ? SampleType::UInt16 : own_type);
     values = values.scaled(0, white_of(own_type) / white_of(trained));
   }
-  // Values in a corner of the range may be an empty field. In another type, or shrunk to next to nothing, they are not.
-  const double least_share = type && *type != own_type ? 0.25 : own_type >= SampleType::Float32 ? 0.02 : 0;
-  const bool is_shrunk = values.magnitude() < least_share * std::max(-lows[1], highs[0]);
+  // Values in a corner of the range may be an empty field. They are not if they have another type, or are fractions
+  // far below any background.
+  const double peak = std::max(-lows[1], highs[0]), background = means ? std::abs((*means)[0]) : HUGE_VAL;
+  const double least = type && *type != own_type         ? peak / 4
+                       : own_type >= SampleType::Float32 ? std::min(peak / 50, background / 2)
+                                                         : 0;
+  const bool is_shrunk = values.magnitude() < least;
   // Another gain or offset does these methods no harm, but a fill value such as -9999 does.
   if (is_per_image(rule.method))
     return (is_shrunk && values.deviation < rule.least_std) ||

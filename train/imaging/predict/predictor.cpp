@@ -95,6 +95,10 @@ Prediction Predictor::predict(Image image) {
                      to_string(image.size), image.channels, image.values.size(), spec.dims);
   }
   const CaseFiles files{"", {"the image"}};
+  // The type of an image in memory may have been left at its default.
+  if (image.type < SampleType::Float32 &&
+      std::ranges::any_of(image.values, [](float value) { return std::fmod(value, 1.0F) != 0; }))
+    image.type = SampleType::Float32;
   naming(files.images[0], [&] { interpret_values(image, spec.reading(Purpose::Prediction)); });
   mark_nodata(image);
   state_->ensemble.enlarge(image);
