@@ -8,7 +8,7 @@
 #include "train/imaging/data/augment.h"
 #include "train/imaging/data/dataset.h"
 #include "train/imaging/images/formats.h"
-#include "train/imaging/predict/object_table.h"
+#include "train/imaging/predict/result_files.h"
 #include "train/imaging/scores/measures.h"
 #include "train/imaging/tasks/instance_shapes.h"
 #include "train/imaging/tasks/task.h"
