@@ -1,11 +1,11 @@
 #include <fnmatch.h>
+#include <tapeline/backend.h>
 #include <tapeline/check.h>
 #include <tapeline/module.h>
 #include <tapeline/text.h>
 
 #include <set>
 
-#include <tapeline/backend.h>
 #include "framework/engine/tensor_state.h"
 
 namespace tapeline {

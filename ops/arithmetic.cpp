@@ -1,3 +1,5 @@
+// Pointwise arithmetic of two or three inputs.
+
 #include "ops/define.h"
 
 namespace tapeline {

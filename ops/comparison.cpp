@@ -1,3 +1,5 @@
+// Comparisons and logic, which give bool and have no gradient.
+
 #include "ops/define.h"
 
 namespace tapeline {

@@ -1,4 +1,7 @@
+// Convolutions and transposed convolutions, and their gradients.
+
 #include <tapeline/kernels.h>
+
 #include "ops/define.h"
 
 namespace tapeline {

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <tapeline/kernels.h>
 #include <tapeline/ops.h>
 
 #include <cmath>
 
-#include <tapeline/kernels.h>
 #include "framework/autocast/op_scope.h"
 #include "framework/autograd/tape.h"
 #include "framework/engine/record.h"

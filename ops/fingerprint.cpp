@@ -1,3 +1,5 @@
+// A hash of tensors' values and shapes, computed on their device.
+
 #include <xxhash.h>
 
 #include "framework/numeric/digest.h"

@@ -1,3 +1,5 @@
+// Ops that pick or place elements by index, and the check of class labels.
+
 #include <tapeline/kernels.h>
 
 #include <tapeline/losses.h>

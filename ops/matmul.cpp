@@ -1,3 +1,5 @@
+// Matrix products, with broadcasting over the batch.
+
 #include <tapeline/kernels.h>
 
 #include "ops/define.h"

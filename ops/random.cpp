@@ -1,7 +1,9 @@
+// Random tensors and dropout.
+
+#include <tapeline/capture.h>
 #include <tapeline/math.h>
 #include <tapeline/random.h>
 
-#include <tapeline/capture.h>
 #include "ops/define.h"
 
 namespace tapeline {

@@ -1,3 +1,5 @@
+// Sums, means and extremes over dimensions, and softmax.
+
 #include "ops/define.h"
 
 namespace tapeline {

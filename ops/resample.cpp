@@ -1,6 +1,9 @@
-#include <cmath>
+// Upsampling and average pooling, which share one kernel.
 
 #include <tapeline/kernels.h>
+
+#include <cmath>
+
 #include "ops/define.h"
 
 namespace tapeline {

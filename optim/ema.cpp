@@ -1,7 +1,7 @@
+#include <tapeline/capture.h>
 #include <tapeline/ema.h>
 #include <tapeline/ops.h>
 
-#include <tapeline/capture.h>
 #include "framework/autocast/op_scope.h"
 #include "framework/engine/record.h"
 

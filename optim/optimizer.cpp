@@ -1,9 +1,9 @@
 #include <tapeline/autograd.h>
+#include <tapeline/capture.h>
 #include <tapeline/execution.h>
 #include <tapeline/ops.h>
 #include <tapeline/optimizer.h>
 
-#include <tapeline/capture.h>
 #include "framework/autocast/op_scope.h"
 #include "framework/engine/record.h"
 
@@ -109,7 +109,7 @@ void Optimizer::record_step(const GradientCheck& check) {
     }
   };
   // Outside a step, `lr` is that of the first group, also after an error.
-  const std::unique_ptr<size_t, void (*)(size_t*)> reset(&group_, [](size_t* group) { *group = 0; });
+  const ScopedValue reset(group_, 0);
   for (group_ = 0; group_ < groups_.size(); ++group_) update_group();
   assign(steps_, number);
   if (std::ranges::count(missed, 1) == 0) return;

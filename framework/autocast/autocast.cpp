@@ -1,11 +1,13 @@
+// Autocast: each thread's scopes, each device type's rules, and the casts of an op's inputs.
+
 #include <tapeline/autocast.h>
+#include <tapeline/backend.h>
 #include <tapeline/execution.h>
 #include <tapeline/op.h>
 #include <tapeline/registry.h>
 
 #include <array>
 
-#include <tapeline/backend.h>
 #include "framework/autocast/op_scope.h"
 #include "framework/autograd/tape.h"
 #include "framework/engine/engine.h"

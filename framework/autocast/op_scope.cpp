@@ -1,8 +1,9 @@
 #include "framework/autocast/op_scope.h"
 
+#include <tapeline/op.h>
+
 #include <utility>
 
-#include <tapeline/op.h>
 #include "framework/engine/tensor_state.h"
 
 namespace tapeline {

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <tapeline/autocast.h>
+#include <tapeline/graph.h>
 
 #include <functional>
 #include <vector>
-
-#include <tapeline/graph.h>
 
 namespace tapeline {
 

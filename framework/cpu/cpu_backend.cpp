@@ -1,7 +1,10 @@
+// The CPU as a Runtime, and its entry among the device types.
+
+#include <tapeline/runtime.h>
+
 #include <cstring>
 #include <numeric>
 
-#include <tapeline/runtime.h>
 #include "framework/cpu/stream.h"
 #include "framework/cpu/task_log.h"
 
@@ -94,7 +97,7 @@ class CpuRuntime : public Runtime {
 
   bool streams(const Op& op) const override { return has_kernel<StreamKernel>(op); }
 
-  bool plans_for_caches() const override { return true; }
+  bool takes_operands_in_parts() const override { return true; }
   bool can_produce(const FusedStep& step) const override {
     return step.op == nullptr ||
            (has_kernel<PixelKernel>(*step.op) && step.inputs[0].shape.product() < step.outputs[0].shape.product());
@@ -107,7 +110,7 @@ class CpuRuntime : public Runtime {
 
  private:
   std::unique_ptr<Launcher> make_launcher(const FusedStep& step) const {
-    if (step.op == nullptr) return prepare_programs(step);
+    if (step.op == nullptr) return prepare_program(step.program);
     if (!streams(*step.op)) return prepare_opaque_kernel(step, nullptr);
     return std::make_unique<StreamLauncher>(step, kernels<StreamKernel>().at(step.op->name()));
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tapeline/runtime.h>
+
 #include "framework/cpu/loops.h"
 #include "framework/cpu/machine_code.h"
 #include "framework/cpu/scratch.h"

@@ -1,9 +1,10 @@
 #include "framework/cpu/loops.h"
 
+#include <tapeline/graph.h>
+
 #include <tuple>
 #include <utility>
 
-#include <tapeline/graph.h>
 #include "framework/cpu/simd.h"
 
 #undef HWY_TARGET_INCLUDE

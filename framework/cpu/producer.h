@@ -1,8 +1,8 @@
 #pragma once
 
-#include <functional>
-
 #include <tapeline/runtime.h>
+
+#include <functional>
 
 // A kernel's input that is never stored: its readers run the steps that would have written it, for the pixels that
 // they want. A pixel is an index of all dimensions but the last.

@@ -1,10 +1,11 @@
-#include "framework/cpu/stream.h"
+// Runs the steps that are maps and reductions, on all threads.
 
 #include <tapeline/parallel.h>
 
 #include <bit>
 
 #include "framework/cpu/interpreter.h"
+#include "framework/cpu/stream.h"
 
 namespace tapeline::cpu {
 namespace {
@@ -14,14 +15,8 @@ int64_t task_positions(int64_t count) {
   return count <= 8192 ? count : std::clamp<int64_t>(divide_up(count, std::max(thread_count(), 16)), 2048, 65536);
 }
 
-class ProgramLauncher : public Launcher {
- public:
-  /// On this thread, the runs of positions from `begin` to `end`, out of `rows`.
-  virtual void run_rows(const Bindings& bindings, int64_t begin, int64_t end, int64_t rows) = 0;
-};
-
 template <class T>
-class MapLauncher : public ProgramLauncher {
+class MapLauncher : public Launcher {
  public:
   explicit MapLauncher(const Program& program) : tiled_(program) {}
 
@@ -31,18 +26,13 @@ class MapLauncher : public ProgramLauncher {
                     [&](int64_t begin, int64_t end) { Interpreter<T>(tiled_, bindings).run(begin, end - begin); });
   }
 
-  void run_rows(const Bindings& bindings, int64_t begin, int64_t end, int64_t rows) override {
-    const int64_t length = tiled_.program.count / rows;
-    Interpreter<T>(tiled_, bindings).run(begin * length, (end - begin) * length);
-  }
-
  private:
   TiledProgram tiled_;
 };
 
 /// Follows docs/order-of-sums.md. A block's totals for some columns are one piece of work.
 template <class T>
-class ReductionLauncher : public ProgramLauncher {
+class ReductionLauncher : public Launcher {
  public:
   explicit ReductionLauncher(const Program& program)
       : tiled_(program),
@@ -77,14 +67,6 @@ class ReductionLauncher : public ProgramLauncher {
     });
     parallel_ranges(shape_.outer * shape_.inner, round_up(divide_up(16384, subtrees), 16),
                     [&](int64_t begin, int64_t end) { join_subtrees(subtree, partials, begin, end, bindings); });
-  }
-
-  void run_rows(const Bindings& bindings, int64_t begin, int64_t end, int64_t rows) override {
-    T* partials = static_cast<T*>(bindings.workspace);
-    const int64_t first = begin * (shape_.outer / rows), last = end * (shape_.outer / rows);
-    Interpreter<T> interpreter(tiled_, bindings);
-    fold_rows(interpreter, first * shape_.blocks(), last * shape_.blocks(), partials);
-    join_subtrees(1, partials, first, last, bindings);
   }
 
  private:
@@ -160,55 +142,15 @@ class ReductionLauncher : public ProgramLauncher {
 };
 
 template <class T>
-std::unique_ptr<ProgramLauncher> prepare_in(const Program& program) {
+std::unique_ptr<Launcher> prepare_in(const Program& program) {
   if (program.reductions.empty()) return std::make_unique<MapLauncher<T>>(program);
   return std::make_unique<ReductionLauncher<T>>(program);
 }
 
-std::unique_ptr<ProgramLauncher> prepare_program(const Program& program) {
-  return program.wide ? prepare_in<double>(program) : prepare_in<float>(program);
-}
-
-class RowPassesLauncher : public Launcher {
- public:
-  explicit RowPassesLauncher(const FusedStep& step) : rows_(step.rows) {
-    add(step.program);
-    for (const Program& program : step.later_passes) add(program);
-  }
-
-  int64_t workspace_bytes() const override { return workspace_bytes_; }
-
-  void run(const Bindings& bindings) override {
-    // So many values of a few tensors fit the L2 cache.
-    constexpr int64_t kValues = 16384;
-    parallel_ranges(rows_, std::bit_floor<uint64_t>(kValues / longest_row_), [&](int64_t begin, int64_t end) {
-      Bindings own = bindings;
-      for (const auto& [launcher, offset] : passes_) {
-        own.workspace = static_cast<std::byte*>(bindings.workspace) + offset;
-        launcher->run_rows(own, begin, end, rows_);
-      }
-    });
-  }
-
- private:
-  void add(const Program& program) {
-    passes_.emplace_back(prepare_program(program), workspace_bytes_);
-    workspace_bytes_ += round_up(passes_.back().first->workspace_bytes(), 64);
-    longest_row_ = std::max(longest_row_, program.count / rows_);
-  }
-
-  int64_t rows_;
-  int64_t longest_row_ = 1;
-  /// Each with the offset of its workspace.
-  std::vector<std::pair<std::unique_ptr<ProgramLauncher>, int64_t>> passes_;
-  int64_t workspace_bytes_ = 0;
-};
-
 }  // namespace
 
-std::unique_ptr<Launcher> prepare_programs(const FusedStep& step) {
-  if (step.later_passes.empty()) return prepare_program(step.program);
-  return std::make_unique<RowPassesLauncher>(step);
+std::unique_ptr<Launcher> prepare_program(const Program& program) {
+  return program.wide ? prepare_in<double>(program) : prepare_in<float>(program);
 }
 
 }  // namespace tapeline::cpu

@@ -2,11 +2,10 @@
 
 #include <sys/mman.h>
 #include <tapeline/check.h>
+#include <tapeline/shape.h>
 
 #include <cstdlib>
 #include <utility>
-
-#include <tapeline/layout.h>
 
 namespace tapeline::cpu {
 namespace {

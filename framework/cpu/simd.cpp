@@ -2,6 +2,7 @@
 
 #include <tapeline/check.h>
 #include <tapeline/execution.h>
+#include <tapeline/text.h>
 
 #include <cstdlib>
 
@@ -22,9 +23,7 @@ void choose(std::string_view name) {
   for (const int64_t target : targets()) {
     if (name_of(target) == name) return hwy::GetChosenTarget().Update(target);
   }
-  std::string known;
-  for (const std::string& other : instruction_sets()) known += (known.empty() ? "" : ", ") + other;
-  fail<InputError>("this CPU has no instruction set '{}' (it has: {})", name, known);
+  fail<InputError>("this CPU has no instruction set '{}' (it has: {})", name, join(instruction_sets(), ", "));
 }
 
 std::string& chosen_name() {

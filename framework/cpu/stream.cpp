@@ -1,7 +1,5 @@
 #include "framework/cpu/stream.h"
 
-#include <tapeline/runtime.h>
-
 namespace tapeline::cpu {
 
 StreamOperand::StreamOperand(const KernelOperand& source)

@@ -164,6 +164,6 @@ class WholeOutput {
 using StreamKernel = void (*)(const StreamCall&);
 
 /// Runs a step that is a program on all threads.
-std::unique_ptr<Launcher> prepare_programs(const FusedStep& step);
+std::unique_ptr<Launcher> prepare_program(const Program& program);
 
 }  // namespace tapeline::cpu

@@ -1,7 +1,9 @@
+// The thread pool, and the parallel loops that run on it.
 
 #include <tapeline/check.h>
 #include <tapeline/execution.h>
 #include <tapeline/machine.h>
+#include <tapeline/math.h>
 #include <tapeline/parallel.h>
 
 #include <atomic>
@@ -10,8 +12,6 @@
 #include <thread>
 #include <utility>
 
-#include <tapeline/layout.h>
-#include <tapeline/math.h>
 #include "framework/cpu/task_log.h"
 
 namespace tapeline {
@@ -30,14 +30,6 @@ std::atomic<bool> is_count_chosen = false;
 thread_local bool in_task = false;
 /// 0 for a thread that is not the pool's.
 thread_local int worker_number = 0;
-
-class TaskScope {
- public:
-  explicit TaskScope(bool is_branch) { in_task = !is_branch; }
-  ~TaskScope() { in_task = false; }
-  TaskScope(const TaskScope&) = delete;
-  TaskScope& operator=(const TaskScope&) = delete;
-};
 
 /// One parallel loop. Its memory is used again and again, so a thread may look for tasks in it at any time.
 class Region {
@@ -77,7 +69,7 @@ class Region {
   };
 
   void run(int64_t index) {
-    const TaskScope scope(branches_);
+    const ScopedValue scope(in_task, !branches_);
     try {
       (*task_)(index);
     } catch (...) {
@@ -199,7 +191,7 @@ void run_in_parallel(int64_t count, const Task& task, bool branches) {
   if (count > 1 && !in_task && thread_count() > 1) {
     if (cpu::TaskLog* log = cpu::TaskLog::current()) {
       return log->run_region(count, [&](int64_t index) {
-        const TaskScope scope(branches);
+        const ScopedValue scope(in_task, !branches);
         task(index);
       });
     }

@@ -5,6 +5,7 @@
 #include <tapeline/check.h>
 #include <tapeline/execution.h>
 #include <tapeline/files.h>
+#include <tapeline/layout.h>
 #include <tapeline/parallel.h>
 #include <xxhash.h>
 
@@ -12,7 +13,6 @@
 #include <atomic>
 #include <memory>
 
-#include <tapeline/layout.h>
 #include "framework/cuda/library.h"
 
 #define NVRTC(name) TAPELINE_IMPORT(nvrtc, name)

@@ -2,11 +2,11 @@
 
 #include <cuda.h>
 #include <tapeline/check.h>
+#include <tapeline/runtime.h>
 
 #include <bit>
 #include <cstring>
 
-#include <tapeline/runtime.h>
 #include "framework/cuda/compiler.h"
 #include "framework/cuda/library.h"
 #include "framework/cuda/recipe.h"

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <tapeline/runtime.h>
+
 #include <map>
 #include <typeindex>
-
-#include <tapeline/runtime.h>
 
 struct CUctx_st;
 struct CUevent_st;

@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <utility>
+
 #include "framework/numeric/portable.h"
 
 namespace tapeline::cuda {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tapeline/cuda_library.h>
+
 #include <string>
 
 // NVIDIA's libraries load when they are first called, so that the program starts without them.

@@ -1,11 +1,11 @@
 // Capture, and the two captures that report on a thread's plans: Trace and dry_run.
 
+#include <tapeline/capture.h>
 #include <tapeline/check.h>
 #include <tapeline/random.h>
 
 #include <map>
 
-#include <tapeline/capture.h>
 #include "framework/engine/engine.h"
 #include "framework/fusion/passes.h"
 

@@ -1,16 +1,16 @@
 #pragma once
 
+#include <tapeline/backend.h>
 #include <tapeline/capture.h>
 #include <tapeline/embedding.h>
+#include <tapeline/execution.h>
 
 #include <atomic>
 #include <list>
 #include <mutex>
 #include <unordered_map>
-
-#include <tapeline/backend.h>
-#include <tapeline/execution.h>
 #include <utility>
+
 #include "framework/engine/tensor_state.h"
 
 namespace tapeline {

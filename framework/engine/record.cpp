@@ -1,3 +1,5 @@
+// Adds maps, reductions and kernels to the pending graph.
+
 #include "framework/engine/record.h"
 
 #include "framework/engine/engine.h"

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <tapeline/check.h>
+#include <tapeline/graph.h>
 #include <tapeline/op.h>
 
-#include <tapeline/graph.h>
 #include "framework/engine/tensor_state.h"
 
 // What ops are built from. These functions add nodes to the pending graph, and know nothing of autocast or the tape.

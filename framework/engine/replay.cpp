@@ -1,10 +1,10 @@
 // Keeps a graph after it has run, and runs it again on other tensors and numbers.
 
 #include <tapeline/capture.h>
+#include <tapeline/check.h>
 
 #include <utility>
 
-#include <tapeline/check.h>
 #include "framework/engine/engine.h"
 
 namespace tapeline {

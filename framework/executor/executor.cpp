@@ -1,12 +1,13 @@
 // Plans a graph for a Runtime, and runs the plan.
 
+#include <tapeline/math.h>
+
 #include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstring>
 #include <utility>
 
-#include <tapeline/math.h>
 #include "framework/executor/launch_graphs.h"
 #include "framework/executor/memory.h"
 #include "framework/fusion/passes.h"
@@ -51,10 +52,9 @@ class ExecutionPlan : public Executable {
       inline_maps(graph, options.emulate_precision_casts, runtime.stages_inputs());
     }
     steps_ = schedule(graph, options.enabled);
-    if (options.enabled && runtime.plans_for_caches()) {
+    if (options.enabled && runtime.takes_operands_in_parts()) {
       store_channels_apart(graph, steps_);
       move_producers_into_readers(graph, steps_, std::bind_front(&Runtime::can_produce, &runtime));
-      join_row_passes(graph, steps_);
     }
     block_of_.resize(graph.buffers.size(), -1);
     std::vector<int64_t> workspace_bytes;

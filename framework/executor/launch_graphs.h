@@ -1,8 +1,8 @@
 #pragma once
 
-#include <list>
-
 #include <tapeline/runtime.h>
+
+#include <list>
 
 namespace tapeline {
 

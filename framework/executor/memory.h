@@ -1,10 +1,10 @@
 #pragma once
 
+#include <tapeline/runtime.h>
+
 #include <map>
 #include <mutex>
 #include <tuple>
-
-#include <tapeline/runtime.h>
 
 namespace tapeline {
 

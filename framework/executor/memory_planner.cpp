@@ -1,8 +1,8 @@
-#include "framework/executor/memory.h"
+#include <tapeline/layout.h>
 
 #include <algorithm>
 
-#include <tapeline/layout.h>
+#include "framework/executor/memory.h"
 
 namespace tapeline {
 

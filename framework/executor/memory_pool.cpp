@@ -1,6 +1,6 @@
-#include "framework/executor/memory.h"
-
 #include <utility>
+
+#include "framework/executor/memory.h"
 
 namespace tapeline {
 

@@ -13,7 +13,6 @@ std::vector<FusedStep> schedule(const Graph& graph, bool merge);
 void store_channels_apart(Graph& graph, std::vector<FusedStep>& steps);
 void move_producers_into_readers(const Graph& graph, std::vector<FusedStep>& steps,
                                  const std::function<bool(const FusedStep&)>& can_produce);
-void join_row_passes(const Graph& graph, std::vector<FusedStep>& steps);
 
 /// Sorts the steps' indices into waves, which run in their order. The steps of a wave do not depend on each other, and
 /// may run at the same time. Together they never hold more memory than the steps would in their own order, or 1 MiB.

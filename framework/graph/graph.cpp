@@ -1,3 +1,5 @@
+// A graph's structure, by which plans are cached, and the spread of failures through it.
+
 #include <tapeline/graph.h>
 
 #include <xxhash.h>

@@ -1,7 +1,9 @@
-#include "framework/engine/record.h"
+// Calls of ops that have an expression: their result's dtype, `out`, and their gradient.
 
 #include <tapeline/formula.h>
+
 #include "framework/autograd/tape.h"
+#include "framework/engine/record.h"
 #include "framework/numeric/half.h"
 
 namespace tapeline {

@@ -2,11 +2,11 @@
 #include <tapeline/files.h>
 #include <tapeline/safetensors.h>
 #include <xxhash.h>
+#include <nlohmann/json.hpp>
 
 #include <bit>
 #include <cstring>
 #include <memory>
-#include <nlohmann/json.hpp>
 #include <ostream>
 
 namespace tapeline {

@@ -1,3 +1,5 @@
+// Views, which share their base's storage, and their gradients.
+
 #include <tapeline/tensor.h>
 
 #include "framework/autocast/op_scope.h"

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <tapeline/backend.h>
 #include <tapeline/execution.h>
 
-#include <tapeline/backend.h>
 #include "framework/xla/stablehlo.h"
 
 namespace tapeline::xla {

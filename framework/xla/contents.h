@@ -1,8 +1,9 @@
 #pragma once
 
+#include <tapeline/layout.h>
+
 #include <optional>
 
-#include <tapeline/layout.h>
 #include "framework/xla/stablehlo.h"
 
 namespace tapeline::xla {

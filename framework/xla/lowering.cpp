@@ -1,10 +1,10 @@
 #include "framework/xla/lowering.h"
 
 #include <tapeline/check.h>
+#include <tapeline/runtime.h>
 
 #include <set>
 
-#include <tapeline/runtime.h>
 #include "framework/xla/call.h"
 #include "framework/xla/contents.h"
 

@@ -1,12 +1,12 @@
 // The device type "xla": each graph becomes one executable of a PJRT plugin.
 
+#include <tapeline/backend.h>
 #include <tapeline/check.h>
 #include <tapeline/files.h>
 
 #include <chrono>
 #include <list>
 
-#include <tapeline/backend.h>
 #include "framework/xla/lowering.h"
 #include "framework/xla/plugin.h"
 

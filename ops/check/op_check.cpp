@@ -1,14 +1,14 @@
 #include <tapeline/autograd.h>
+#include <tapeline/backend.h>
 #include <tapeline/check.h>
 #include <tapeline/execution.h>
+#include <tapeline/layout.h>
 #include <tapeline/op_check.h>
 #include <tapeline/random.h>
 
 #include <cmath>
 #include <limits>
 
-#include <tapeline/backend.h>
-#include <tapeline/layout.h>
 #include "ops/check/arrays.h"
 
 namespace tapeline {

@@ -1,15 +1,14 @@
 // The table, and its ops that take or move one element at a time.
 
-#include <tapeline/op_check.h>
-
+#include <tapeline/layout.h>
 #include <tapeline/math.h>
 #include <tapeline/op.h>
+#include <tapeline/op_check.h>
 #include <tapeline/random.h>
 
 #include <bit>
 #include <cmath>
 
-#include <tapeline/layout.h>
 #include "framework/numeric/digest.h"
 #include "framework/numeric/philox.h"
 #include "ops/check/table_parts.h"

@@ -1,6 +1,7 @@
 // The generated kernels, run on the host, against the CPU back end.
 #include <dlfcn.h>
 #include <tapeline/op.h>
+#include <tapeline/op_check.h>
 #include <tapeline/optimizer.h>
 #include <tapeline/random.h>
 #include <tapeline/unet.h>
@@ -8,7 +9,6 @@
 #include <cmath>
 #include <numeric>
 
-#include <tapeline/op_check.h>
 #include "framework/cuda/kernel.h"
 #include "tests/cuda/doubles/machine.h"
 #include "tests/cuda/support.h"

@@ -1,5 +1,6 @@
 // The calls of cuDNN and cuBLAS, and how weights lie for them, against the doubles.
 #include <tapeline/autocast.h>
+#include <tapeline/execution.h>
 #include <tapeline/layers.h>
 #include <tapeline/optimizer.h>
 #include <tapeline/random.h>
@@ -7,7 +8,6 @@
 #include <cmath>
 #include <utility>
 
-#include <tapeline/execution.h>
 #include "tests/cuda/doubles/cudnn.h"
 #include "tests/cuda/doubles/machine.h"
 #include "tests/cuda/support.h"

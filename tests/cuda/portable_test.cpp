@@ -1,11 +1,11 @@
 // portable_bits against the CPU. This program has no double of cuDNN or cuBLAS, and must load neither.
 #include <fmt/core.h>
 #include <link.h>
+#include <tapeline/execution.h>
 #include <tapeline/plugin.h>
 #include <tapeline/predictor.h>
 #include <tapeline/random.h>
 
-#include <tapeline/execution.h>
 #include "framework/cuda/product.h"
 #include "tests/cuda/support.h"
 #include "tests/train/project.h"

@@ -1,7 +1,7 @@
 // Graphs, the two streams and the counts of a plan, against the driver's double.
+#include <tapeline/capture.h>
 #include <tapeline/op.h>
 
-#include <tapeline/capture.h>
 #include "framework/cuda/gpu.h"
 #include "tests/cuda/doubles/machine.h"
 #include "tests/cuda/support.h"

@@ -1,8 +1,8 @@
 // The fuser, the plan cache, the memory planner and Trace.
 
+#include <tapeline/capture.h>
 #include <tapeline/random.h>
 
-#include <tapeline/capture.h>
 #include "framework/engine/engine.h"
 #include "framework/executor/memory.h"
 #include "tests/framework/outside_device.h"

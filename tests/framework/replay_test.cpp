@@ -1,8 +1,7 @@
+#include <tapeline/autograd.h>
 #include <tapeline/capture.h>
-
 #include <tapeline/random.h>
 
-#include <tapeline/autograd.h>
 #include "tests/framework/support.h"
 
 namespace tapeline {

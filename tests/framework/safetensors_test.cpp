@@ -1,13 +1,19 @@
 #include <tapeline/safetensors.h>
 
 #include <numeric>
+#include <sstream>
 
 #include "tests/data/scratch.h"
-#include "tests/framework/safetensors_bytes.h"
 #include "tests/framework/support.h"
 
 namespace tapeline {
 namespace {
+
+std::string encode_safetensors(const TensorFile& file) {
+  std::ostringstream stream;
+  write_safetensors(stream, file);
+  return stream.str();
+}
 
 using Safetensors = ScratchTest;
 

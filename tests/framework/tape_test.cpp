@@ -1,10 +1,9 @@
 #include <tapeline/autograd.h>
 
+#include <set>
 #include <thread>
 
-#include <set>
 #include "framework/engine/tensor_state.h"
-
 #include "tests/framework/support.h"
 
 namespace tapeline {

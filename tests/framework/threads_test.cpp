@@ -1,11 +1,11 @@
 // What belongs to a thread, and what becomes of pending work when a kernel fails.
 
+#include <tapeline/execution.h>
 #include <tapeline/op.h>
 
 #include <future>
 #include <thread>
 
-#include <tapeline/execution.h>
 #include "tests/framework/support.h"
 
 namespace tapeline {

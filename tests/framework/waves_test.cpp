@@ -31,7 +31,7 @@ class BackwardRuntime : public Runtime {
   void download(std::span<std::byte> to, const void* from) override { std::memcpy(to.data(), from, to.size()); }
   void fill(void* to, int64_t bytes, std::byte value) override { std::memset(to, static_cast<int>(value), bytes); }
   bool streams(const Op& /*op*/) const override { return false; }
-  std::unique_ptr<Launcher> prepare(const FusedStep& step) override { return cpu::prepare_programs(step); }
+  std::unique_ptr<Launcher> prepare(const FusedStep& step) override { return cpu::prepare_program(step.program); }
   std::unique_ptr<WaveLauncher> prepare_wave(const Wave& /*wave*/) override { return std::make_unique<Backwards>(); }
 
  private:

@@ -1,8 +1,8 @@
 #include <tapeline/error.h>
+#include <tapeline/safetensors.h>
 
 #include <cstdlib>
-
-#include "tests/framework/safetensors_bytes.h"
+#include <sstream>
 
 namespace {
 
@@ -14,7 +14,9 @@ void check(std::string_view bytes) {
   } catch (const tapeline::InputError&) {
     return;
   }
-  const tapeline::TensorFile again = tapeline::decode_safetensors(tapeline::encode_safetensors(file), "copy");
+  std::ostringstream copy;
+  tapeline::write_safetensors(copy, file);
+  const tapeline::TensorFile again = tapeline::decode_safetensors(copy.str(), "copy");
   if (again.tensors.size() != file.tensors.size()) std::abort();
   for (const auto& [name, tensor] : file.tensors) {
     if (again.find(name).shape() != tensor.shape() || again.find(name).dtype() != tensor.dtype()) std::abort();

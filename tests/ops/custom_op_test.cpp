@@ -5,6 +5,7 @@
 #include <tapeline/random.h>
 
 #include <cstring>
+
 #include "tests/framework/outside_device.h"
 #include "tests/framework/support.h"
 

@@ -1,6 +1,7 @@
 // Sums against plain loops that restate docs/order-of-sums.md, bit for bit, however the terms lie in memory.
 
 #include <tapeline/layout.h>
+
 #include "tests/ops/order.h"
 
 namespace tapeline {

@@ -1,11 +1,11 @@
 // Graphs on OpenXLA's CPU plugin, against the CPU device. Each graph costs a compilation, so a test records all its
 // cases before it reads any.
-#include <tapeline/op.h>
-#include <tapeline/random.h>
-
 #include <tapeline/capture.h>
 #include <tapeline/layout.h>
+#include <tapeline/op.h>
 #include <tapeline/op_check.h>
+#include <tapeline/random.h>
+
 #include "framework/engine/engine.h"
 #include "framework/xla/lowering.h"
 #include "tests/framework/support.h"

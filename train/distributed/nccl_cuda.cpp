@@ -1,12 +1,12 @@
 // Collectives between GPUs. They are queued on the stream like any kernel, so the host does not wait for them.
 #include <cuda.h>
 #include <tapeline/check.h>
+#include <tapeline/cuda_library.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 
-#include <tapeline/cuda_library.h>
 #include "train/distributed/collectives.h"
 #include "train/distributed/nccl_abi.h"
 

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <sched.h>
 #include <tapeline/autograd.h>
+#include <tapeline/backend.h>
 #include <tapeline/check.h>
 #include <tapeline/execution.h>
 #include <tapeline/machine.h>
@@ -11,8 +12,6 @@
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
-
-#include <tapeline/backend.h>
 
 namespace tapeline {
 namespace {

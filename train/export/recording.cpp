@@ -1,11 +1,10 @@
 #include "train/export/recording.h"
 
 #include <tapeline/autograd.h>
+#include <tapeline/capture.h>
 #include <tapeline/check.h>
 
 #include <utility>
-
-#include <tapeline/capture.h>
 
 namespace tapeline::exporting {
 namespace {

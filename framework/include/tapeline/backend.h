@@ -2,14 +2,13 @@
 
 #include <tapeline/device.h>
 #include <tapeline/execution.h>
+#include <tapeline/graph.h>
+#include <tapeline/op.h>
 #include <tapeline/registry.h>
 
 #include <functional>
 #include <memory>
 #include <span>
-
-#include <tapeline/graph.h>
-#include <tapeline/op.h>
 
 #pragma GCC visibility push(default)
 

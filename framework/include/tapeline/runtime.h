@@ -54,9 +54,6 @@ struct KernelOperand {
 /// One launch: `program`, or if `op` is set, its kernel.
 struct FusedStep {
   Program program;
-  /// Programs that follow the first. All then divide into `rows` runs of positions, none of which needs another.
-  std::vector<Program> later_passes;
-  int64_t rows = 0;
   const Op* op = nullptr;
   /// The kernel's number in the graph.
   int node = -1;
@@ -147,9 +144,8 @@ class Runtime {
   /// Whether kernels mostly copy a fused input to memory first, as libraries need. What several read is then stored
   /// once.
   virtual bool stages_inputs() const { return false; }
-  /// Whether it knows KernelOperand::parts and FusedStep::later_passes, which pay where a thread has a cache of its
-  /// own.
-  virtual bool plans_for_caches() const { return false; }
+  /// Whether its kernels know KernelOperand::parts and KernelOperand::producers.
+  virtual bool takes_operands_in_parts() const { return false; }
   /// Whether kernels can run the step as one of KernelOperand::producers.
   virtual bool can_produce(const FusedStep& /*step*/) const { return false; }
   virtual std::unique_ptr<Launcher> prepare(const FusedStep& step) = 0;

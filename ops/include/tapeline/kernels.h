@@ -1,8 +1,8 @@
 #pragma once
 
 #include <tapeline/ops.h>
-
 #include <tapeline/options.h>
+
 #include <array>
 #include <optional>
 #include <vector>

@@ -1,6 +1,7 @@
 #include "ops/kernels/cpu/contraction.h"
 
 #include <tapeline/layout.h>
+
 #include "framework/cpu/simd.h"
 
 #undef HWY_TARGET_INCLUDE

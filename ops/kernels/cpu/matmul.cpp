@@ -1,4 +1,5 @@
 #include <tapeline/kernels.h>
+
 #include "ops/kernels/cpu/matrices.h"
 
 namespace tapeline::cpu {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tapeline/graph.h>
+
 #include "ops/kernels/cpu/contraction.h"
 #include "ops/kernels/cpu/tree_sum.h"
 

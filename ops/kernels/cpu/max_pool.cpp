@@ -1,6 +1,7 @@
+#include <tapeline/kernels.h>
+
 #include <limits>
 
-#include <tapeline/kernels.h>
 #include "ops/kernels/cpu/row_cache.h"
 #include "ops/kernels/cpu/row_loops.h"
 

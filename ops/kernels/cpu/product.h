@@ -1,8 +1,9 @@
 #pragma once
 
+#include <tapeline/layout.h>
+
 #include <vector>
 
-#include <tapeline/layout.h>
 #include "framework/cpu/prefetcher.h"
 
 namespace tapeline::cpu {

@@ -1,4 +1,5 @@
 #include <tapeline/kernels.h>
+
 #include "ops/kernels/cpu/row_cache.h"
 #include "ops/kernels/cpu/row_loops.h"
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tapeline/kernels.h>
+
 #include "framework/cpu/stream.h"
 
 namespace tapeline::cpu {

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <cudnn.h>
+#include <tapeline/kernels.h>
+#include <tapeline/layout.h>
 
 #include <functional>
 #include <memory>
 
-#include <tapeline/kernels.h>
-#include <tapeline/layout.h>
 #include "framework/cuda/library.h"
 #include "framework/cuda/product.h"
 #include "ops/kernels/winograd_order.h"

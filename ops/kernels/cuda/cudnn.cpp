@@ -1,9 +1,9 @@
-#include "ops/kernels/cuda/conv.h"
-
 #include <tapeline/check.h>
 
 #include <bitset>
 #include <numeric>
+
+#include "ops/kernels/cuda/conv.h"
 
 namespace tapeline::cuda {
 namespace {

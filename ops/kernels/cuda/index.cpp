@@ -1,4 +1,5 @@
 #include <tapeline/kernels.h>
+
 #include "framework/cuda/kernel.h"
 
 namespace tapeline::cuda {

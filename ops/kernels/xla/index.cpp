@@ -1,9 +1,9 @@
 #include <fmt/core.h>
+#include <tapeline/kernels.h>
 
 #include <cmath>
 #include <utility>
 
-#include <tapeline/kernels.h>
 #include "framework/xla/call.h"
 
 namespace tapeline::xla {

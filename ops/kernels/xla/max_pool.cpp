@@ -1,8 +1,8 @@
 #include <fmt/core.h>
+#include <tapeline/kernels.h>
 
 #include <cmath>
 
-#include <tapeline/kernels.h>
 #include "framework/xla/call.h"
 
 namespace tapeline::xla {

@@ -1,8 +1,8 @@
 // Both gradients of a convolution are convolutions too, with their dimensions in other roles.
 
 #include <fmt/core.h>
-
 #include <tapeline/kernels.h>
+
 #include "framework/xla/call.h"
 
 namespace tapeline::xla {

@@ -1,4 +1,5 @@
 #include <tapeline/kernels.h>
+
 #include "framework/xla/call.h"
 
 namespace tapeline::xla {

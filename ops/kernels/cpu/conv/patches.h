@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tapeline/kernels.h>
+
 #include "framework/cpu/stream.h"
 #include "ops/kernels/cpu/contraction.h"
 

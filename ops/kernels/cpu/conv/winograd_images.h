@@ -1,8 +1,9 @@
 #pragma once
 
+#include <tapeline/kernels.h>
+
 #include <optional>
 
-#include <tapeline/kernels.h>
 #include "ops/kernels/cpu/conv/winograd_tiling.h"
 #include "ops/kernels/cpu/conv/winograd_transforms.h"
 #include "ops/kernels/cpu/product.h"
