@@ -4,6 +4,7 @@
 
 #include <tapeline/autocast.h>
 #include <tapeline/autograd.h>
+#include <tapeline/capture.h>
 #include <tapeline/ema.h>
 #include <tapeline/execution.h>
 #include <tapeline/grad_scaler.h>
