@@ -1,10 +1,24 @@
 // What every model has, and the models that a config can name.
 #include <tapeline/check.h>
+#include <tapeline/op.h>
 #include <tapeline/unet.h>
 
 #include <algorithm>
 
 namespace tapeline {
+namespace {
+
+/// The factory makes the promise, so that no subclass inherits it. A user's activation makes none.
+template <class Network, class NetworkOptions>
+std::unique_ptr<Model> make_replayable(const NetworkOptions& options) {
+  auto model = std::make_unique<Network>(options);
+  model->replayable = true;
+  if constexpr (requires { options.activation; })
+    model->replayable = find_op(options.activation).definition().is_built_in;
+  return model;
+}
+
+}  // namespace
 
 Tensor Model::forward_with(const Tensor& x, const std::vector<Tensor>& conditions) {
   TAPELINE_CHECK(conditions.empty(), "the model takes one input, and was given {}", conditions.size() + 1);
@@ -31,10 +45,9 @@ Registry<ModelFactory>& models() {
     static UNetOptions defaults;
     auto* all = new Registry<ModelFactory>("model");
     all->add(
-        "unet", [](const Options& given) { return std::make_unique<UNet>(UNetOptions::from(given)); },
-        defaults.table());
+        "unet", [](const Options& given) { return make_replayable<UNet>(UNetOptions::from(given)); }, defaults.table());
     all->add<ResNetUNetOptions>("resnet_unet",
-                                [](const auto& options) { return std::make_unique<ResNetUNet>(options); });
+                                [](const auto& options) { return make_replayable<ResNetUNet>(options); });
     return all;
   }();
   return *registry;

@@ -28,7 +28,9 @@ void add_optimizer(Registry<OptimizerFactory>& registry, const char* name) {
   const auto make = [name](std::vector<Tensor> parameters, const Options& given) {
     KindOptions options;
     assign(table_of(options), given, name);
-    return std::make_unique<Kind>(std::move(parameters), options);
+    auto optimizer = std::make_unique<Kind>(std::move(parameters), options);
+    optimizer->replayable = true;
+    return optimizer;
   };
   registry.add(name, make, table_of(defaults));
 }

@@ -55,8 +55,10 @@ Accumulator::Accumulator(std::vector<Tensor> parameters, int64_t micro_batches, 
 }
 
 PassResult Accumulator::run(const std::function<PassResult()>& pass) {
-  if (micro_batches_ == 1) return pass();
-  return group_->size() == 1 ? run_alone(pass) : run_shared(pass);
+  if (micro_batches_ > 1) return group_->size() == 1 ? run_alone(pass) : run_shared(pass);
+  Total total;
+  total.add(pass());
+  return total.result();
 }
 
 PassResult Accumulator::run_alone(const std::function<PassResult()>& pass) {

@@ -22,7 +22,8 @@ class Accumulator {
   Accumulator(std::vector<Tensor> parameters, int64_t micro_batches, const ProcessGroup& group);
 
   /// Calls `pass` for each of this process's micro-batches. Leaves the summed gradients on the parameters, and gives
-  /// the summed loss, and updates that move the running statistics as all micro-batches in their order do.
+  /// the summed loss, and updates that move the running statistics as all micro-batches in their order do. Their
+  /// momentum is 1.
   PassResult run(const std::function<PassResult()>& pass);
 
  private:

@@ -34,6 +34,10 @@ class Job {
   Job& operator=(const Job&) = delete;
 
   const RunConfig& config() const { return config_; }
+  /// Whether the task and each of the config's losses have promised that.
+  bool has_replayable_loss() const {
+    return task_->replayable() && std::ranges::all_of(task_->losses_, &Loss::replayable);
+  }
   const Device& device() const { return device_; }
   const AutocastOptions& autocast() const { return autocast_; }
   Task& task() const { return *task_; }

@@ -18,21 +18,6 @@ GradScalerOptions scaler_options(const GradScalerConfig& config) {
           config.backoff_factor,          config.growth_interval, config.min_scale};
 }
 
-/// Whether no code of a user's takes part in a step. That might read a counter, say, and so has to be called each time.
-bool is_all_built_in(const RunConfig& config) {
-  const auto is_among = [](const std::string& type, std::initializer_list<std::string_view> names) {
-    return std::ranges::count(names, type) > 0;
-  };
-  const Options& model = config.model.options;
-  return is_among(config.task, {"segmentation", "regression", "instances"}) &&
-         is_among(config.model.type, {"unet", "resnet_unet"}) &&
-         (!model.has("activation") || is_among(model.text("activation"), {"relu", "leaky_relu", "silu", "gelu"})) &&
-         is_among(config.optimizer.type, {"adamw", "adam", "sgd"}) &&
-         std::ranges::all_of(config.loss, [&](const LossTerm& term) {
-           return is_among(term.type, {"cross_entropy", "dice", "focal", "bce", "mse", "l1"});
-         });
-}
-
 thread_local int64_t current_step = 0;
 
 RandomStream forward_stream(const Job& job, int64_t first) {
@@ -76,8 +61,7 @@ Learner::Learner(const Job& job, const ProcessGroup& group)
       parameters_(job.config(), *model_),
       optimizer_(job.make_optimizer(parameters_.trained)),
       scaler_(scaler_options(job.config().precision.grad_scaler), job.device()),
-      accumulator_(parameters_.trained, micro_batches_, group),
-      replays_(micro_batches_ == 1 && is_all_built_in(job.config())) {
+      accumulator_(parameters_.trained, micro_batches_, group) {
   for (const ParameterGroup& own : parameters_.groups) optimizer_->add_group(own);
   const auto add_state = [this](const std::string& prefix, const NamedTensors& tensors) {
     for (const auto& [name, tensor] : tensors) state_.emplace_back(prefix + name, tensor);
@@ -94,11 +78,12 @@ Learner::Learner(const Job& job, const ProcessGroup& group)
   evaluate();
 }
 
-PassResult Learner::dry_pass(const std::vector<SampleField>& fields, int64_t micro_batch_size) {
+Learner::MicroBatch Learner::dry_batch(int64_t micro_batch_size) const {
+  const std::vector<SampleField>& fields = job_->fields();
   const auto blank = [&](size_t index, const Shape& shape) {
     return dry_upload(shape, fields[index].dtype, job_->device());
   };
-  return pass(make_batch(fields, micro_batch_size, blank), 0);
+  return {make_batch(fields, micro_batch_size, blank), 0};
 }
 
 DryRun Learner::dry_step(int64_t micro_batch_size, int64_t micro_batches) {
@@ -107,17 +92,13 @@ DryRun Learner::dry_step(int64_t micro_batch_size, int64_t micro_batches) {
     const ProcessGroup alone;
     Accumulator accumulator(parameters_.trained, micro_batches, alone);
     evaluate();
-    const Tensor summary = record_update(accumulator.run([&] { return dry_pass(job_->fields(), micro_batch_size); }));
+    const Tensor summary = record_update(accumulator.run([&] { return pass(dry_batch(micro_batch_size)); }));
     evaluate();
   });
 }
 
 DryRun Learner::rehearse_step() {
-  const auto start = [&] {
-    return start_step(job_->learning_rate(1), [&](Recorded& recorded) {
-      record_step(recorded, [&] { return dry_pass(job_->fields(), micro_batch_size_); });
-    });
-  };
+  const auto start = [&] { return start_step(job_->learning_rate(1), [&] { return dry_batch(micro_batch_size_); }); };
   DryRun report;
   dry_steps(job_->task(), micro_batch_size_, [&] {
     const StartedStep previous = start();
@@ -184,7 +165,8 @@ void Learner::prefetch(int64_t done, int64_t last) {
   loader_.emplace(job_->task(), *job_->config().seed, micro_batch_size_, position, loader_threads());
 }
 
-PassResult Learner::pass(const SampleBatch& batch, int64_t first) {
+PassResult Learner::pass(const MicroBatch& micro_batch) {
+  const auto& [batch, first] = micro_batch;
   const int64_t step = first / job_->config().train.batch_size + 1;
   const ScopedValue as_of(current_step, step);
   const RandomScope random(forward_stream(*job_, first));
@@ -236,39 +218,63 @@ Tensor Learner::record_update(const PassResult& total) {
   return summary;
 }
 
-void Learner::record_step(Recorded& recorded, const std::function<PassResult()>& pass) {
-  term_names_.reset();
-  recorded.summary = record_update(accumulator_.run(pass));
-  recorded.term_names = *term_names_;
+void Learner::finish_step(Recorded& recorded, const PassResult& total) {
+  recorded.summary = record_update(total);
   std::vector<Tensor> tensors;
   tensors.reserve(state_.size());
   for (const auto& entry : state_) tensors.push_back(entry.second);
   recorded.fingerprint.emplace(tensors);
 }
 
-StartedStep Learner::start_step(double lr) {
-  return start_step(lr, [this](Recorded& recorded) {
-    if (!replays_) return record_step(recorded, [this] { return pass(loader_->next()); });
-    const HostBatch& loaded = loader_->next();
-    SampleBatch batch = loaded.upload(job_->device());
-    std::vector<Tensor> inputs;
-    for (auto& entry : batch.tensors) inputs.push_back(std::move(entry.second));
-    const RandomScope for_replayed_draws(forward_stream(*job_, loaded.first()));
-    recorded.replay.run(inputs, [&](const std::vector<Tensor>& own) {
-      for (size_t index = 0; index < own.size(); ++index) batch.tensors[index].second = own[index];
-      record_step(recorded, [&] { return pass(batch, loaded.first()); });
-    });
+void Learner::replay_step(Recorded& recorded, MicroBatch next) {
+  std::vector<Tensor> inputs;
+  for (auto& entry : next.samples.tensors) inputs.push_back(std::move(entry.second));
+  const RandomScope for_replayed_draws(forward_stream(*job_, next.first));
+  recorded.replay.run(std::move(inputs), [&](const std::vector<Tensor>& own) {
+    for (size_t index = 0; index < own.size(); ++index) next.samples.tensors[index].second = own[index];
+    finish_step(recorded, accumulator_.run([&] { return pass(next); }));
   });
 }
 
-StartedStep Learner::start_step(double lr, const std::function<void(Recorded&)>& record) {
+// All that the passes leave behind becomes the replay's inputs: the loss, the gradients, and the running statistics.
+void Learner::replay_update(Recorded& recorded, PassResult total) {
+  std::vector<Tensor> inputs = {std::exchange(total.loss, {})};
+  for (const Tensor& parameter : parameters_.trained) {
+    inputs.push_back(parameter.grad());
+    parameter.set_grad({});
+  }
+  for (const StatisticUpdate& update : std::exchange(total.statistics, {}))
+    inputs.insert(inputs.end(), {update.running, update.observed});
+  recorded.replay.run(std::move(inputs), [&](const std::vector<Tensor>& own) {
+    auto next = own.begin();
+    PassResult again{*next++};
+    for (const Tensor& parameter : parameters_.trained) parameter.set_grad(*next++);
+    for (; next != own.end(); next += 2) again.statistics.push_back({next[0], next[1], 1});
+    finish_step(recorded, again);
+  });
+}
+
+StartedStep Learner::start_step(double lr) {
+  return start_step(lr, [this] { return upload(loader_->next()); });
+}
+
+StartedStep Learner::start_step(double lr, const std::function<MicroBatch()>& next) {
   optimizer_->set_lr(lr);
   // Without this warm-up, a high decay would keep the average near the first weights for thousands of steps.
   const auto done = static_cast<double>(steps_done_);
   if (ema_) ema_->set_decay(std::min(job_->config().train.ema_decay.value_or(0), (1 + done) / (10 + done)));
   Recorded& recorded = recorded_[steps_done_ % 2];
-  record(recorded);
+  term_names_.reset();
+  const auto run_passes = [&] { return accumulator_.run([&] { return pass(next()); }); };
+  if (!optimizer_->replayable) {
+    finish_step(recorded, run_passes());
+  } else if (micro_batches_ == 1 && model_->replayable && job_->has_replayable_loss()) {
+    replay_step(recorded, next());
+  } else {
+    replay_update(recorded, run_passes());
+  }
   evaluate();
+  if (term_names_) recorded.term_names = *term_names_;
   return {++steps_done_, lr, recorded.summary, *recorded.fingerprint, recorded.term_names};
 }
 
@@ -295,7 +301,7 @@ std::string Learner::explain_divergence(const StepRecord& record) {
   int64_t micro_batch = (record.step - 1) * micro_batches_;
   const PassResult total = accumulator.run([&] {
     batch.fill(job_->task(), *job_->config().seed, micro_batch++ * micro_batch_size_, micro_batch_size_);
-    return pass(batch);
+    return pass(upload(batch));
   });
   const GradientCheck gradients = check(total.loss.select(0, 0));
   const std::optional<OpReport> op = trace.report().first_non_finite;

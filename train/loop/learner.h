@@ -76,13 +76,24 @@ class Learner {
     std::vector<std::string> term_names;
   };
 
+  struct MicroBatch {
+    SampleBatch samples;
+    /// The first sample's position in the stream.
+    int64_t first;
+  };
+
   void restart_average();
-  StartedStep start_step(double lr, const std::function<void(Recorded&)>& record);
-  PassResult dry_pass(const std::vector<SampleField>& fields, int64_t micro_batch_size);
-  void record_step(Recorded& recorded, const std::function<PassResult()>& pass);
-  /// `first` is the first sample's position in the stream. The result's loss has the total, and then each term.
-  PassResult pass(const SampleBatch& batch, int64_t first);
-  PassResult pass(const HostBatch& batch) { return pass(batch.upload(job_->device()), batch.first()); }
+  MicroBatch upload(const HostBatch& batch) const { return {batch.upload(job_->device()), batch.first()}; }
+  MicroBatch dry_batch(int64_t micro_batch_size) const;
+  StartedStep start_step(double lr, const std::function<MicroBatch()>& next);
+  /// For a step all of whose parts are replayable.
+  void replay_step(Recorded& recorded, MicroBatch next);
+  /// For what follows the passes, whose code has to be called.
+  void replay_update(Recorded& recorded, PassResult total);
+  /// Records the update and the fingerprint.
+  void finish_step(Recorded& recorded, const PassResult& total);
+  /// The result's loss has the total, and then each term.
+  PassResult pass(const MicroBatch& micro_batch);
   /// Gives the loss scale, whether all was finite, the loss and its terms, joined so that one read brings them all.
   Tensor record_update(const PassResult& total);
   GradientCheck check(const Tensor& loss) const;
@@ -104,7 +115,6 @@ class Learner {
   std::optional<std::vector<std::string>> term_names_;
   std::optional<Loader> loader_;
   int64_t steps_done_ = 0;
-  bool replays_;
   /// They take turns, so that a step's results stay as they are while the next one runs.
   std::array<Recorded, 2> recorded_;
 };
