@@ -9,7 +9,7 @@ using ReplayedSteps = Project;
 
 int64_t losses_computed = 0;
 
-// A loss of the user's own makes every step record its ops.
+// A loss of the user's own makes every step record its passes.
 [[maybe_unused]] const auto& kCounted = losses().add("counted", [](const Options& /*options*/) -> Loss {
   return [inner = losses().at("cross_entropy")({})](const LossInput& input) {
     ++losses_computed;
