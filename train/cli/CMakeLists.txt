@@ -1,6 +1,6 @@
 # The commands use the imaging library's internals, so they are in it, and the executable only calls them.
 find_package(CLI11 REQUIRED)
-file(GLOB command_sources CONFIGURE_DEPENDS *.cpp ../export/*.cpp)
+file(GLOB command_sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER command_sources EXCLUDE REGEX "executable\\.cpp$")
 add_library(tapeline_cli OBJECT ${command_sources})
 tapeline_library_part(tapeline_cli)

@@ -2,7 +2,6 @@
 
 #include <tapeline/model.h>
 
-#include "train/export/recording.h"
 #include "train/imaging/data/data_spec.h"
 
 // The entry to libtapeline_onnx.so, which is built from onnx/ and loaded only by `export`. It sees no more of the
@@ -23,7 +22,6 @@ struct Request {
   std::string data_text;
   std::vector<std::string> class_names;
   bool needs_patches = false;
-  decltype(&record_forward) record = record_forward;
 };
 
 /// The graph's input or output. It is float32.

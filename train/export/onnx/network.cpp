@@ -78,9 +78,8 @@ void CallSite::require_all_options_read() const {
   }
 }
 
-Name add_network(OnnxGraph& graph, const Request& request, const Request::Member& member, const std::string& prefix,
-                 const Name& x) {
-  const Probes probes(request, member, [](std::string_view name) { return find_form(name) != nullptr; });
+Name add_network(OnnxGraph& graph, const Request::Member& member, const std::string& prefix, const Name& x) {
+  const Probes probes(member);
   const Recording& recording = probes.first();
   NamedTensors unwritten = member.model->state_dict();
   std::vector<Name> names(recording.values.size());

@@ -8,8 +8,7 @@ namespace tapeline::exporting {
 
 /// Adds the member's forward pass to the graph, and gives its result. x's sizes are multiples of the model's strides.
 /// `prefix` goes before the names of its weights.
-Name add_network(OnnxGraph& graph, const Request& request, const Request::Member& member, const std::string& prefix,
-                 const Name& x);
+Name add_network(OnnxGraph& graph, const Request::Member& member, const std::string& prefix, const Name& x);
 
 /// One recorded call, as the form that translates it sees it. Every accessor either gives what holds for all sizes, or
 /// refuses the export.

@@ -66,7 +66,7 @@ Name add_member(OnnxGraph& graph, const Request& request, size_t index, int rank
   const std::string prefix = request.members.size() > 1 ? fmt::format("fold{}.", index) : "model.";
   const auto network = [&](const Name& x) {
     return on_padded(graph, x, member.model->axis_strides(spec.dims),
-                     [&](const Name& padded) { return add_network(graph, request, member, prefix, padded); });
+                     [&](const Name& padded) { return add_network(graph, member, prefix, padded); });
   };
   const Normalized input = add_normalization(graph, kInput, rank, spec, type);
   const Name outputs = spec.steps.slices ? on_slices(graph, input.values, network) : network(input.values);

@@ -97,13 +97,13 @@ void require_separate_samples(Model& model, Shape shape) {
 
 }  // namespace
 
-Probes::Probes(const Request& request, const Request::Member& member, IsWhole is_whole) {
+Probes::Probes(const Request::Member& member) {
   const std::vector<Shape> shapes = probe_shapes(member.model->axis_strides(member.data.dims), member.data.in_channels);
   std::string failure;
   for (const Shape& shape : shapes) {
     Recording recording;
     try {
-      recording = request.record(*member.model, shape, is_whole);
+      recording = record_forward(*member.model, shape);
       Shape expected = shape;
       expected[1] = member.data.out_channels();
       TAPELINE_CHECK(!recording.refusal.empty() || recording.values.at(recording.output).shape == expected,

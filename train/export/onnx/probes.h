@@ -1,5 +1,6 @@
 #pragma once
 
+#include "train/export/onnx/recording.h"
 #include "train/export/onnx_module.h"
 
 namespace tapeline::exporting {
@@ -15,7 +16,7 @@ class Probes {
  public:
   /// Throws InputError unless the recordings differ in sizes and numeric options alone, and the model treats each
   /// sample of a batch by itself.
-  Probes(const Request& request, const Request::Member& member, IsWhole is_whole);
+  Probes(const Request::Member& member);
 
   /// For all that the recordings share.
   const Recording& first() const { return recordings_[0]; }

@@ -37,11 +37,8 @@ struct Recording {
   std::string refusal;
 };
 
-/// Says whether the built-in op of this name is recorded as one call.
-using IsWhole = bool (*)(std::string_view name);
-
-/// Runs nothing. Expressions and whole ops are calls, other compositions are their parts, and any other op is refused.
-/// Throws what the model throws.
-Recording record_forward(Module& model, const Shape& input, IsWhole is_whole);
+/// Runs nothing. Expressions and ops that have a form are calls, other compositions are their parts, and any other op
+/// is refused. Throws what the model throws.
+Recording record_forward(Module& model, const Shape& input);
 
 }  // namespace tapeline::exporting

@@ -1,10 +1,14 @@
-#include "train/export/recording.h"
+// Listens to the calls of one forward pass.
+
+#include "train/export/onnx/recording.h"
 
 #include <tapeline/autograd.h>
 #include <tapeline/capture.h>
 #include <tapeline/check.h>
 
 #include <utility>
+
+#include "train/export/onnx/network.h"
 
 namespace tapeline::exporting {
 namespace {
@@ -19,12 +23,28 @@ std::vector<Instruction> formula_of(const OpDefinition& definition, size_t input
 
 class Recorder : public Capture {
  public:
-  Recorder(Recording& recording, IsWhole is_whole) : Capture(Mode::Dry), recording_(recording), is_whole_(is_whole) {}
+  Recorder() : Capture(Mode::Dry) {}
+
+  Recording record(Module& model, const Shape& input) try {
+    evaluate();  // So that weights have their memory.
+    watch([&] {
+      // Results that are still held at the end would be planned.
+      const ScopedValue dropped(known_, {});
+      const NoGradScope no_grad;
+      const Tensor x = dry_upload(input, DType::Float32, {});
+      add(x);
+      recording_.output = value_of(model.forward(x));
+    });
+    return std::move(recording_);
+  } catch (const std::exception&) {
+    if (recording_.refusal.empty()) throw;
+    return std::move(recording_);
+  }
 
   std::vector<Tensor> op_called(const Op& op, const std::vector<Operand>& inputs, const Options& options) override {
     if (in_call_) return {};
     const OpDefinition& definition = op.definition();
-    const bool is_one_call = definition.expression || (definition.is_built_in && is_whole_(op.name()));
+    const bool is_one_call = definition.expression || (definition.is_built_in && find_form(op.name()) != nullptr);
     if (!is_one_call && definition.composition) return call_parts(op, inputs, options);
     if (!is_one_call) refuse(fmt::format("the op '{}' has no ONNX form", op.name()));
 
@@ -94,8 +114,7 @@ class Recorder : public Capture {
     if (recording_.refusal.empty()) recording_.refusal = reason;
   }
 
-  Recording& recording_;
-  IsWhole is_whole_;
+  Recording recording_;
   /// Holding each tensor keeps its address from being used again.
   std::map<const void*, std::pair<int, Tensor>> known_;
   std::string_view within_ = "unknown";
@@ -105,21 +124,6 @@ class Recorder : public Capture {
 
 }  // namespace
 
-Recording record_forward(Module& model, const Shape& input, IsWhole is_whole) {
-  Recording recording;
-  evaluate();  // So that weights have their memory.
-  try {
-    Recorder recorder(recording, is_whole);
-    recorder.watch([&] {
-      const NoGradScope no_grad;
-      const Tensor x = dry_upload(input, DType::Float32, {});
-      recorder.add(x);
-      recording.output = recorder.value_of(model.forward(x));
-    });
-  } catch (const std::exception&) {
-    if (recording.refusal.empty()) throw;
-  }
-  return recording;
-}
+Recording record_forward(Module& model, const Shape& input) { return Recorder().record(model, input); }
 
 }  // namespace tapeline::exporting
