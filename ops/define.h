@@ -5,8 +5,8 @@
 
 #include <cmath>
 
-#include "framework/autocast/op_scope.h"
 #include "framework/autograd/tape.h"
+#include "framework/engine/op_scope.h"
 #include "framework/engine/record.h"
 
 // What the files that define built-in ops share. An op's C++ function only packs its arguments and calls the record.

@@ -2,7 +2,7 @@
 #include <tapeline/ema.h>
 #include <tapeline/ops.h>
 
-#include "framework/autocast/op_scope.h"
+#include "framework/engine/op_scope.h"
 #include "framework/engine/record.h"
 
 namespace tapeline {

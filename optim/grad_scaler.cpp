@@ -4,8 +4,8 @@
 
 #include <limits>
 
-#include "framework/autocast/op_scope.h"
 #include "framework/autograd/tape.h"
+#include "framework/engine/op_scope.h"
 
 namespace tapeline {
 

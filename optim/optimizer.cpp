@@ -4,7 +4,7 @@
 #include <tapeline/ops.h>
 #include <tapeline/optimizer.h>
 
-#include "framework/autocast/op_scope.h"
+#include "framework/engine/op_scope.h"
 #include "framework/engine/record.h"
 
 namespace tapeline {

@@ -3,10 +3,10 @@ set -euo pipefail
 cd "$1"
 
 # From the top down. A room may include itself and the rooms after it. The commands are part of the imaging library.
-imaging=(train/{cli,export} train/imaging/{plan,training,report,inspect,predict,tasks,scores,data,images,weights,config,include})
+imaging=(train/{cli,export} train/imaging/{plan,training,report,predict,tasks,scores,inspect,data,images,weights,config,include})
 train=(train/{loop,run,config,distributed,include})
 core=(models{,/include} optim{,/include} ops ops/kernels/{xla,cuda,cpu} ops/{kernels,include}
-  framework/{xla,cuda,cpu,tensor,autograd,autocast,engine,executor,fusion,graph,numeric,base,include})
+  framework/{xla,cuda,cpu,tensor,autocast,autograd,engine,executor,fusion,graph,numeric,base,include})
 
 declare -A room_level room_library level library
 count=0

@@ -8,9 +8,9 @@
 
 #include <array>
 
-#include "framework/autocast/op_scope.h"
 #include "framework/autograd/tape.h"
 #include "framework/engine/engine.h"
+#include "framework/engine/op_scope.h"
 #include "framework/engine/record.h"
 
 namespace tapeline {

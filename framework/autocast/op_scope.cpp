@@ -1,4 +1,4 @@
-#include "framework/autocast/op_scope.h"
+#include "framework/engine/op_scope.h"
 
 #include <tapeline/op.h>
 

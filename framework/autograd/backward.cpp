@@ -4,9 +4,9 @@
 #include <unordered_set>
 #include <utility>
 
-#include "framework/autocast/op_scope.h"
 #include "framework/autograd/tape_entry.h"
 #include "framework/engine/engine.h"
+#include "framework/engine/op_scope.h"
 
 namespace tapeline {
 namespace {

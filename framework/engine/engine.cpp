@@ -3,11 +3,10 @@
 #include "framework/engine/engine.h"
 
 #include <tapeline/check.h>
+#include <tapeline/parallel.h>
 #include <tapeline/text.h>
 
 #include <utility>
-
-#include <tapeline/parallel.h>
 
 namespace tapeline {
 namespace {

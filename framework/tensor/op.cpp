@@ -5,9 +5,9 @@
 
 #include <list>
 
-#include "framework/autocast/op_scope.h"
 #include "framework/autograd/tape.h"
 #include "framework/engine/engine.h"
+#include "framework/engine/op_scope.h"
 #include "framework/engine/record.h"
 
 namespace tapeline {

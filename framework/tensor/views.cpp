@@ -2,9 +2,9 @@
 
 #include <tapeline/tensor.h>
 
-#include "framework/autocast/op_scope.h"
 #include "framework/autograd/tape.h"
 #include "framework/engine/engine.h"
+#include "framework/engine/op_scope.h"
 #include "framework/engine/record.h"
 
 namespace tapeline {
