@@ -117,6 +117,14 @@ TEST_F(Downloads, TwoKindsOfTargetAreAQuestion) {
               testing::UnorderedElementsAre("mask", "1st_manual"));
 }
 
+TEST_F(Downloads, ACitysPicturesAreCasesAndNotChannels) {
+  const Question city =
+      inspect({"img/a/a_#_left.png", "img/b/b_#_left.png", "gt/a/a_#_gtFine_color.png", "gt/b/b_#_gtFine_color.png",
+               "gt/a/a_#_gtFine_labelIds.png", "gt/b/b_#_gtFine_labelIds.png"});
+  ASSERT_EQ(city.answers.size(), 2);
+  EXPECT_THAT(paths_in(city.answers[1]), ElementsAre("img/*/*", "gt/*/{id}_gtFine_labelIds.png"));
+}
+
 class Inspection : public ProjectTest {
  protected:
   using Values = std::vector<float>;

@@ -341,7 +341,7 @@ TEST_F(Preprocessing, TheDigestCoversWhatValuesMeanExceptInFormat1) {
 
 TEST_F(Preprocessing, ALoweredCacheDropsExamplesAndSaysWhatItHolds) {
   for (const char* name : {"a.png", "b.png", "c.png"}) add_mask(name, ramp({10, 10}));
-  const Dataset dataset = open({"data.threshold=1"});
+  const Dataset dataset = open({"data.threshold=1", "data.classes=[0, 99]"});
   std::vector<std::weak_ptr<const Example>> seen(3);
   for (int i = 0; i < 3; ++i) seen[i] = dataset.example(Split::Train, i);
   EXPECT_EQ(dataset.memory(1).cache, 3 * 100 * 6);

@@ -55,8 +55,10 @@ TEST_F(Scoring, ResultsScoreAsTheirModelDoes) {
     json scored = json_of({"score", "--predictions", task, "--targets", "masks", "--images", "images", "--task", task});
     json evaluated = json_of(kEval);
     EXPECT_EQ(evaluated.at("trained_on"), true);
+    EXPECT_THAT(evaluated.at("warnings").dump(), HasSubstr("were trained on"));
     for (json* all : {&scored, &evaluated}) {
       all->erase("trained_on");
+      all->erase("warnings");
       for (json& image : all->at("images")) image.erase("trained_on");
     }
     EXPECT_EQ(scored, evaluated);

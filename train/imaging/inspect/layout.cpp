@@ -149,7 +149,7 @@ bool meet(const Files& first, const Files& second) {
   return std::ranges::any_of(first, [&](const fs::path& file) { return second.contains(file); });
 }
 
-/// Those that use the most files first, and of those the ones with the most cases.
+/// Those that use the most images first. Of those, more cases count for more than more targets.
 std::vector<Layout> layouts_for(Role split, const fs::path& root, const Places& places, const Folders& given,
                                 bool masks) {
   std::vector<const Places::value_type*> largest;
@@ -184,8 +184,9 @@ std::vector<Layout> layouts_for(Role split, const fs::path& root, const Places& 
       layouts.push_back(std::move(layout));
     }
   }
-  std::ranges::stable_sort(layouts, std::greater(),
-                           [](const Layout& one) { return std::tuple(one.files(), one.problems.empty(), one.cases); });
+  std::ranges::stable_sort(layouts, std::greater(), [](const Layout& one) {
+    return std::tuple(one.images.size(), one.problems.empty(), one.cases, one.targets.size());
+  });
   return layouts;
 }
 

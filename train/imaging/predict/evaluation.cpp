@@ -157,6 +157,11 @@ Evaluation evaluate_folders(Ensemble& ensemble, const std::vector<fs::path>& fil
   const auto mark = [&](size_t index, ImageScore& score) { known.mark(loop.cases[index], score); };
   score_cases(ensemble, loop, Purpose::Prediction, scorer, mark, {});
   Evaluation evaluation = scorer.finish(monitor);
+  for (const auto& [flag, how] : {std::pair(&ImageScore::trained_on, "were trained on"),
+                                  {&ImageScore::chose_checkpoint, "chose the checkpoint"}}) {
+    if (const auto count = std::ranges::count(evaluation.images, true, flag); count > 0)
+      monitor.warning(fmt::format("{} of the images {}, which flatters the scores", count, how));
+  }
   loop.fail_if_any({.evaluation = evaluation});
   return evaluation;
 }
