@@ -427,8 +427,11 @@ TEST_F(Formats, ChannelsThatAreNoColoursGetAPageEach) {
   write_image(at("maps.tif"), maps);
   const images::TiffFile file = images::open_tiff(at("maps.tif"), "r");
   EXPECT_EQ(TIFFNumberOfDirectories(file.get()), 6);
-  EXPECT_THAT(read_file(at("maps.tif")),
-              testing::AllOf(HasSubstr("channels=3"), HasSubstr("slices=2"), testing::Not(HasSubstr("images="))));
+  EXPECT_THAT(read_file(at("maps.tif")), testing::AllOf(HasSubstr("channels=3"), HasSubstr("slices=2")));
+  // ImageJ and tifffile would take uncompressed pages for one block.
+  uint16_t compression = 0;
+  TIFFGetField(file.get(), TIFFTAG_COMPRESSION, &compression);
+  EXPECT_EQ(compression, COMPRESSION_ADOBE_DEFLATE);
 }
 
 TEST_F(Formats, AFormatOfOnesOwnIsReadTurnedAndWritten) {

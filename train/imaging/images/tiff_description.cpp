@@ -313,9 +313,7 @@ std::string describe_result(const ImageGeometry& layout, const TiffTags& tags, c
   const int64_t frames = layout.time_points, slices = layout.stored[0], planes = channels / samples;
   if (tags.dialect == Dialect::Ome) return ome_description(layout, tags, encoding, channels, samples);
   if (tags.dialect == Dialect::ImageJ || (planes > 1 && (layout.turned || layout.orientation == Orientation()))) {
-    std::string text = "ImageJ=1.11a\n";
-    // Given their number, ImageJ takes uncompressed pages to follow each other with no directory between them.
-    if (encoding.kind != Encoding::Real) text += fmt::format("images={}\n", frames * slices * planes);
+    std::string text = fmt::format("ImageJ=1.11a\nimages={}\n", frames * slices * planes);
     if (planes > 1) text += fmt::format("channels={}\nmode=grayscale\n", planes);
     if (slices > 1) text += fmt::format("slices={}\n", slices);
     if (frames > 1) text += fmt::format("frames={}\n", frames);

@@ -20,7 +20,8 @@ void write_tags(TIFF* tiff, const TiffTags& tags) {
 
 bool is_rgb(const Image& image) { return image.channels == 3 && stored_encoding(image).kind == Encoding::Unsigned; }
 
-void write_layout(TIFF* tiff, const Image& image, const Shape& size, int64_t samples, const Encoding& encoding) {
+void write_layout(TIFF* tiff, const Image& image, const Shape& size, int64_t samples, bool is_imagej_stack) {
+  const Encoding encoding = stored_encoding(image);
   const bool bytes = encoding.kind == Encoding::Unsigned && encoding.bits == 8;
   const bool indexed = !image.palette.empty() && bytes && image.channels == 1;
   const bool rgb = is_rgb(image);
@@ -37,10 +38,11 @@ void write_layout(TIFF* tiff, const Image& image, const Shape& size, int64_t sam
                indexed ? PHOTOMETRIC_PALETTE
                : rgb   ? PHOTOMETRIC_RGB
                        : PHOTOMETRIC_MINISBLACK);
-  // Measured floats hardly shrink.
-  TIFFSetField(tiff, TIFFTAG_COMPRESSION,
-               encoding.kind == Encoding::Real ? COMPRESSION_NONE : COMPRESSION_ADOBE_DEFLATE);
-  if (encoding.kind != Encoding::Real) TIFFSetField(tiff, TIFFTAG_ZIPQUALITY, 1);
+  // Measured floats hardly shrink. But readers take the uncompressed pages of an ImageJ stack to follow each other with
+  // no directory between them, so those are deflated at level 0.
+  const bool is_real = encoding.kind == Encoding::Real;
+  TIFFSetField(tiff, TIFFTAG_COMPRESSION, is_real && !is_imagej_stack ? COMPRESSION_NONE : COMPRESSION_ADOBE_DEFLATE);
+  if (!is_real || is_imagej_stack) TIFFSetField(tiff, TIFFTAG_ZIPQUALITY, is_real ? 0 : 1);
   TIFFSetField(tiff, TIFFTAG_ROWSPERSTRIP,
                static_cast<uint32_t>(std::clamp<int64_t>((1 << 16) / (size[2] * samples), 1, size[1])));
   if (samples > 1 && !rgb) {
@@ -71,10 +73,11 @@ void write_tiff(const std::filesystem::path& file, const Image& image) {
   const std::string description = describe_result(layout, tags, encoding, image.channels, samples);
   if (!description.empty()) TIFFSetField(tiff.get(), TIFFTAG_IMAGEDESCRIPTION, description.c_str());
   std::vector<char> line(size[2] * samples * sample_bytes);
-  for (int64_t page = 0; page < layout.time_points * size[0] * planes; ++page) {
+  const int64_t pages = layout.time_points * size[0] * planes;
+  for (int64_t page = 0; page < pages; ++page) {
     const int64_t slice = page / planes;
     const float* volume = &image.values[slice / size[0] * size.product() * image.channels + page % planes];
-    write_layout(tiff.get(), image, size, samples, encoding);
+    write_layout(tiff.get(), image, size, samples, pages > 1 && description.starts_with("ImageJ"));
     write_tags(tiff.get(), tags);
     if (image.nodata) write_nodata(tiff.get(), *image.nodata);
     for (int64_t row = 0; row < size[1]; ++row) {
