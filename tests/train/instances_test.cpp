@@ -84,7 +84,7 @@ TEST(InstanceShapes, RimsGoToTheNearestCoreAndSpecksAreDropped) {
 }
 
 TEST(InstanceShapes, ReadsIdsColoursAndBinaryMasks) {
-  EXPECT_THAT(read_objects({{1, 5}, 1, {9, 0, 4, 9, 7}}, {.ignore = 7}), ElementsAre(1, 0, 2, 1, kIgnoredLabel));
+  EXPECT_THAT(read_objects({{1, 5}, 1, {9, 0, 4, 9, 7}}, {.ignore = {7}}), ElementsAre(1, 0, 2, 1, kIgnoredLabel));
   EXPECT_THAT(read_objects({{1, 3}, 3, {9, 0, 0, 0, 9, 0, 0, 0, 0}}, {}), ElementsAre(1, 2, 0));
   EXPECT_THAT(read_objects({{1, 4}, 1, {255, 255, 0, 255}}, {}), ElementsAre(1, 1, 0, 2));
   EXPECT_THAT([] { read_objects({{1, 2}, 1, {1, -1}}, {}); }, Refuses("-1", "data.ignore"));
