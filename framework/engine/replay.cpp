@@ -81,7 +81,9 @@ class Replay::Recording : public Capture {
     if (GraphPrefix(engine_of(inputs[0]), inputs) != prefix_) return false;
     const PendingGraph& own = engine_.own_pending();
     const auto is_in_place = [&](const Fixed& fixed) {
-      return fixed.buffer->held && !fixed.buffer->failure && slot_in(own, *fixed.buffer) == fixed.slot_in_prefix;
+      // A result may have been dropped, as when another recording has replaced it.
+      return (fixed.is_result || (fixed.buffer->held && !fixed.buffer->failure)) &&
+             slot_in(own, *fixed.buffer) == fixed.slot_in_prefix;
     };
     if (!std::ranges::all_of(fixed_, is_in_place)) return false;
 

@@ -103,5 +103,13 @@ TEST_F(Replayed, APromiseCountsOnlyIfAllPartsMakeIt) {
   EXPECT_EQ(updates, 2);
 }
 
+TEST_F(Replayed, TheBuiltInOptimizersAndTheScalerAreRecordedOnlyAtTheStart) {
+  for (const std::string type : {"adamw", "sgd"}) {
+    passes = 0;
+    run(type, {"model.type=promising", "data.task=steady", "optimizer.type=" + type, "precision.dtype=float16"});
+    EXPECT_EQ(passes, 2) << type;
+  }
+}
+
 }  // namespace
 }  // namespace tapeline
