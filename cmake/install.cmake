@@ -6,7 +6,7 @@ if(TARGET tapeline_mpi)
 endif()
 install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/tapeline)
 install(DIRECTORY docs examples TYPE DOC)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tapeline)
 install(EXPORT tapeline NAMESPACE tapeline:: FILE tapeline-config.cmake DESTINATION ${package_folder})

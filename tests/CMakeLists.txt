@@ -26,6 +26,9 @@ foreach(library ${TAPELINE_LIBRARIES})
     COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/exports.sh ${PROJECT_SOURCE_DIR} $<TARGET_FILE:${library}>)
 endforeach()
 
+add_test(NAME without_imaging
+  COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/without_imaging.sh ${PROJECT_SOURCE_DIR} $<TARGET_FILE:tapeline_train>)
+
 file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
 if(NOT TAPELINE_IMAGING)
   list(FILTER folders INCLUDE REGEX "/tests/(framework|ops|models|optim|tasks)/")

@@ -11,10 +11,12 @@ mv first prefix
 export PATH=$scratch/prefix/bin:$PATH
 [[ $(ldd prefix/bin/tapeline) == *"$scratch/prefix/"*libtapeline* ]]
 test -f prefix/share/tapeline/configs/nuclei.yaml
-if grep -rnE '#include ("|<(fmt|hwy|nlohmann|yaml))' prefix/include; then exit 1; fi
+# Only check.h and json.h, which <tapeline/tapeline.h> leaves out, need other libraries' headers.
+if grep -rn '#include "' prefix/include; then exit 1; fi
+if g++ -std=c++20 -M -Iprefix/include -x c++ prefix/include/tapeline/tapeline.h | grep -E '/(fmt|hwy|nlohmann|yaml)'; then exit 1; fi
 
 cp -r "$source_folder/examples" .
-for example in examples/*/; do
+for example in $(dirname examples/*/CMakeLists.txt); do
   rm -rf "$example"/{build,data,runs}
   cmake -S "$example" -B "$example/build" -G Ninja -DCMAKE_PREFIX_PATH="$scratch/prefix" --log-level=WARNING
   cmake --build "$example/build"
@@ -67,3 +69,23 @@ by_loss even 'loss.tversky={alpha: 0.5, beta: 0.5}'
 by_loss precise 'loss.tversky={alpha: 1, beta: 0}'
 # The third loss agrees only if two gradients did. An untrained model has more false positives than false negatives.
 holds "($(loss_of dice 3) - $(loss_of even 3)) ^ 2 < 1e-8 && $(loss_of precise 1) > $(loss_of even 1) + 0.01"
+
+# resumes_and_verifies EXAMPLE [SETTING...]
+resumes_and_verifies() {
+  cd "../$1"
+  cp -r ../plugin/data .
+  local settings=(train.steps=20 train.batch_size=2 'data.patch=[32,32]' "${@:2}")
+  tapeline train config.yaml "${settings[@]}" --out run --stop-after 7
+  tapeline train run --resume
+  tapeline verify run
+  holds "$(loss_of run 20) < $(loss_of run 1)"
+}
+width_of() { file "$1" | sed -E 's/.*, ([0-9]+) x [0-9]+,.*/\1/'; }
+
+resumes_and_verifies diffusion 'model.channels=[8,8]' data.timesteps=10
+build/sample build/libdiffusion.so run samples.png
+holds "$(width_of samples.png) == 384"
+
+resumes_and_verifies super_resolution model.width=8
+tapeline predict run "$image" --out larger --plugin build/libsuper_resolution.so
+holds "$(width_of "larger/${image##*/}") == 2 * $(width_of "$image")"

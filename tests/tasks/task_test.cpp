@@ -162,6 +162,18 @@ TEST_F(Tasks, AModelThatFollowsTheStepResumes) {
   EXPECT_EQ(difference("parts"), "");
 }
 
+TEST_F(Tasks, AModelThatCountsItsOwnCallsIsNotResumedWrongly) {
+  struct Counting : Line {
+    using Line::Line;
+    Tensor forward(const Tensor& x) override { return Line::forward(x) * (++calls > 4 ? 1.0 : 0.5); }
+    int calls = 0;
+  };
+  models().add<LineOptions>("counting", [](const LineOptions& options) { return std::make_unique<Counting>(options); });
+  run("run", {"model=counting"}, {.stop_after = 6});
+  EXPECT_THAT([&] { run("run", {"model=counting"}, {.resume = true}); }, Refuses("training_step()"));
+  EXPECT_EQ(run("run", {"model=counting"}, {.resume = true, .accept_plugins = true}).step, 12);
+}
+
 TEST_F(Tasks, AnyModelStartsFromPartOfAFileThatMayThenGo) {
   const Tensor weight = full({4, 1}, 0.25), bias = zeros({4});
   const auto start_of = [&](const std::string& name, const NamedTensors& tensors, const std::string& key,

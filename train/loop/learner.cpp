@@ -5,6 +5,7 @@
 #include <tapeline/check.h>
 #include <tapeline/random.h>
 
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -45,6 +46,24 @@ DryRun dry_steps(const Task& task, int64_t micro_batch_size, const std::function
 } catch (const Error& error) {
   fail<InputError>("cannot train on {}, {} at a time: {}", task.describe_samples(), micro_batch_size, error.what());
 }
+
+/// The ops that some code calls, with their numbers and options.
+struct CallLog : Capture {
+  CallLog() : Capture(Mode::Dry) {}
+
+  std::vector<Tensor> op_called(const Op& op, const std::vector<Operand>& inputs, const Options& options) override {
+    calls.emplace_back(op.name(), options);
+    for (const Operand& input : inputs) numbers.push_back(std::bit_cast<uint64_t>(input.number));
+    return {};
+  }
+  void tensor_made(const char* how, const Tensor& /*source*/, const Tensor& /*result*/,
+                   const Options& options) override {
+    calls.emplace_back(how, options);
+  }
+
+  std::vector<std::pair<std::string, Options>> calls;
+  std::vector<uint64_t> numbers;
+};
 
 }  // namespace
 
@@ -283,6 +302,25 @@ StepRecord StartedStep::read() const {
   StepRecord record{step, values[2], lr, values[0], values[1] == 0, fingerprint.read()};
   for (size_t term = 0; term < term_names.size(); ++term) record.terms.emplace_back(term_names[term], values[3 + term]);
   return record;
+}
+
+bool Learner::has_hidden_state(int64_t times) {
+  if (model_->replayable && job_->has_replayable_loss()) return false;
+  const auto log_pass = [&] {
+    CallLog log;
+    term_names_.reset();
+    log.watch([&] {
+      pass(dry_batch(micro_batch_size_));
+      optimizer_->zero_grad();
+    });
+    return std::pair(std::move(log.calls), std::move(log.numbers));
+  };
+  log_pass();  // It may set something up.
+  const auto first = log_pass();
+  for (int64_t time = 0; time < times; ++time) {
+    if (log_pass() != first) return true;
+  }
+  return false;
 }
 
 bool Learner::has_diverged(const StepRecord& record) const {

@@ -62,6 +62,10 @@ class Learner {
   /// Plans all that the trainer does for one of the job's steps, in the middle of a run. The learner is spent then.
   DryRun rehearse_step();
 
+  /// Whether the model or the loss makes other calls each time that it is asked for one step, within so many times. It
+  /// then has a count or a generator of its own, which no checkpoint holds. This runs nothing.
+  bool has_hidden_state(int64_t times);
+
   /// Whether the step was skipped, and skipping further steps cannot help.
   bool has_diverged(const StepRecord& record) const;
   /// Repeats the step, which changed nothing, and says which op's output was first not finite.

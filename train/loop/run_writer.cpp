@@ -185,6 +185,15 @@ void RunWriter::restore(const Job& job, Learner& learner) {
   if (previous_) adopt_previous();
   if (was_finished_) return;
   if (previous_ && previous_->state) {
+    constexpr int64_t kMostTries = 64;
+    if (job.config().deterministic && !accepts_plugins_ &&
+        learner.has_hidden_state(std::min(record_.step, kMostTries))) {
+      fail<InputError>(
+          "cannot resume {} exactly: its model or loss keeps a count or random numbers of its own, which no checkpoint "
+          "holds. Let it ask training_step(), and draw from the run's stream. To go on all the same, add "
+          "--accept-plugins",
+          path().string());
+    }
     learner.load_state(*previous_->state);
     monitor_->note(fmt::format("Resuming after step {}", record_.step));
   } else if (previous_ && fs::exists(folder_->start)) {
