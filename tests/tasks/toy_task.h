@@ -67,7 +67,7 @@ class ToyTask : public Task {
     const Tensor x = Tensor::from(val_, {std::ssize(val_), 1});
     const Tensor error = model(x) - x * slope;
     return {.scores = {"mse", mean(square(error)).item(), true, {{"worst", amax(abs(error)).item()}}},
-            .baseline = Validation::Baseline{"a guess of 0", mean(square(x * slope)).item(), slope * slope / 50}};
+            .baseline = Validation::Baseline{"a guess of 0", mean(square(x * slope)).item(), slope * slope / 15}};
   }
 
   std::map<std::string, std::string> metadata() const override { return {{"slope", std::to_string(slope)}}; }
