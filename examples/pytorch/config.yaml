@@ -2,11 +2,18 @@
 #   pip install segmentation-models-pytorch
 #   tapeline sample data
 #   tapeline train config.yaml
-extends: data/config.yaml
 plugins: [smp_model.py]
 
-# The encoder is timm's model of this name, whose weights come from the Hugging Face hub.
+# "tu-" names a model of timm's, whose weights come from the Hugging Face hub.
 model: {type: smp, architecture: unet, encoder: tu-resnet18.a1_in1k}
-data: {normalize: imagenet, patch: [64, 64]}
-optimizer: {lr: 0.001}
-train: {steps: 60, batch_size: 4}
+
+data:
+  train: {images: data/train/images, targets: data/train/masks}
+  val: {images: data/val/images, targets: data/val/masks}
+  normalize: imagenet
+  patch: [64, 64]
+
+optimizer:
+  lr: 0.002
+  groups: [{match: "encoder.*", lr_scale: 0.1}]
+train: {steps: 80, batch_size: 4}

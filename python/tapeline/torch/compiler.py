@@ -48,7 +48,7 @@ def _on_tapeline(work: Callable[[], list[tl.Tensor]]) -> list[tl.Tensor]:
         with suppress(tl.Error):  # Inside one of tapeline's own runs, that run's number holds.
             tl.set_thread_count(threads)
     if threads > 1 and _pause_openmp is not None:
-        _pause_openmp(_SOFT_PAUSE)  # PyTorch's idle threads would spin on our cores, for up to 200 ms.
+        _pause_openmp(_SOFT_PAUSE)  # PyTorch's idle threads would spin on our cores.
     draw = partial(torch.randint, 2**63 - 1, (), device="cpu")
     seed = int(draw(generator=torch.default_generator.clone_state()))
     held = _core.hold_shared(True)

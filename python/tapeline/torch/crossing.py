@@ -72,6 +72,8 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
 
 def laid_out(tensor: tl.Tensor, order: Sequence[int]) -> tl.Tensor:
     """A copy that nothing else refers to, with its dimensions in this order in memory."""
+    if len(order) < 2:
+        return tensor.clone()
     inverse = sorted(range(len(order)), key=order.__getitem__)
     return tensor.permute(order).clone().contiguous().permute(inverse)
 
