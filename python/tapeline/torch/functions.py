@@ -15,6 +15,7 @@ import tapeline as tl
 
 from . import translation as T
 from .crossing import UnsupportedError, lent
+from .rules.pointwise import with_values
 from .rules.table import values_of
 
 
@@ -112,10 +113,19 @@ def _set_requires_grad(translation: T.Translation, tensor: torch.Tensor, require
     return tensor
 
 
-def _set_data(_: T.Translation, tensor: torch.Tensor, values: torch.Tensor) -> None:
+def _set_data(translation: T.Translation, tensor: torch.Tensor, values: torch.Tensor) -> None:
     if (tensor.shape, tensor.dtype) != (values.shape, values.dtype):
         raise UnsupportedError("tapeline cannot give a tensor `data` of another shape or dtype")
-    tensor.detach().copy_(values.detach())
+    # Views that were taken before keep the old values.
+    translation.custom_gradients.attach(translation)
+    stand_in = translation.stand_in_for(tensor)
+    old, new = translation.read(stand_in), translation.read(values)
+    stand_in.start_anew(
+        translation.emit(with_values, old, new)
+        if old.requires_grad
+        else translation.emit(tl.Tensor.clone, new, taped=False)
+    )
+    stand_in.place.version = 1
 
 
 def _register_hook(translation: T.Translation, tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:

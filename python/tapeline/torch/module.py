@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -58,6 +59,16 @@ class Module(tl.Model):
             for name, tensor in table.items()
             if tensor in self._copies
         ]
+        ADOPTED.update(self._copies)
+
+    def __getattr__(self, name: str) -> Any:
+        """The module's own attributes. Its parts and methods come as functions of tapeline's tensors."""
+        if name == "module" or name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(self.module, name)
+        if isinstance(found, torch.Tensor) and current() is None:
+            return self._copies.get(found, found)
+        return partial(self._call, found) if callable(found) and current() is None else found
 
     def _copy_of(self, name: str, tensor: Any) -> tl.Tensor:
         if not isinstance(tensor, torch.Tensor):

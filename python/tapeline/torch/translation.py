@@ -7,6 +7,7 @@ An op is a view, has a rule, writes another op's result in place, or is taken ap
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
@@ -47,6 +48,10 @@ ADOPTED = WeakIdKeyDictionary()
 
 _NO_MEMORY = torch.empty(2**60, dtype=torch.uint8, device="meta")
 _CHANNELS_LAST = torch.channels_last, torch.channels_last_3d
+_NOT_LEARNT = (
+    "a PyTorch tensor that requires a gradient is no parameter of the model, so it will not learn; "
+    "make it one, or call its requires_grad_(False)"
+)
 _thread = threading.local()
 
 
@@ -195,17 +200,23 @@ class Translation(TorchDispatchMode):
         return results
 
     def place_of(self, tensor: torch.Tensor) -> Place:
+        """What a tensor holds in this translation."""
+        return self.stand_in_for(tensor).place
+
+    def stand_in_for(self, tensor: torch.Tensor) -> StandIn:
         """A tensor that is no stand-in is either an adopted module's, or a constant."""
         if isinstance(tensor, StandIn):
-            return tensor.place
+            return tensor
         if id(tensor) not in self._outsiders:
             self.recording = None
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 adopted = ADOPTED.get(tensor)
+                if adopted is None and tensor.requires_grad and torch.is_grad_enabled():
+                    warnings.warn(_NOT_LEARNT, tl.TapelineWarning, stacklevel=1)
                 value = copied(tensor, self.device) if adopted is None else adopted
                 stand_in = StandIn.at(Place(value), tensor.stride(), int(tensor.storage_offset()))
             self._outsiders[id(tensor)] = tensor, stand_in, adopted
-        return self._outsiders[id(tensor)][1].place
+        return self._outsiders[id(tensor)][1]
 
     def read(self, tensor: torch.Tensor | Place) -> tl.Tensor:
         """The present value."""

@@ -167,6 +167,11 @@ def is_checkpointed(x: Tensor) -> Any:
     return checkpoint(lambda y: (y.sin() @ y).tanh(), x * 2, use_reentrant=False) + x
 
 
+def clamps_at_its_bounds(x: Tensor) -> Any:
+    y = x + (x.round() - x).detach()
+    return y.clamp(0, 1), y.clamp_min(0), y.clamp(max=torch.zeros_like(y))
+
+
 def masks(x: Tensor) -> Any:
     y = x * 1
     y[y < 0] = 0
@@ -184,6 +189,7 @@ def masks(x: Tensor) -> Any:
         breaks_the_graph,
         has_its_own_gradient,
         is_checkpointed,
+        clamps_at_its_bounds,
         masks,
     ],
 )
@@ -211,7 +217,17 @@ def test_a_checkpoint_changes_no_bit_and_no_statistic() -> None:
 
 def test_small_integers_wrap_around() -> None:
     def function(x: Tensor) -> tuple[Tensor, ...]:
-        return x.byte(), x.byte() - 3, x.short() * 200, -x.byte(), x & 6, x >> 1, x // 2, x % 3
+        return (
+            x.byte(),
+            x.byte() - 3,
+            x.short() * 200,
+            -x.byte(),
+            x & 6,
+            x >> 1,
+            x // 2,
+            x % 3,
+            torch.add(x / 2, x.byte(), alpha=2),
+        )
 
     x = torch.tensor([-100, -1, 0, 2, 300])
     assert_close(compiled(function)(x), function(x))

@@ -154,6 +154,29 @@ def test_a_module_keeps_its_habits() -> None:
     torch.testing.assert_close(ours.to_torch().state_dict(), theirs.state_dict())
 
 
+def test_weights_can_be_swapped_and_parts_called() -> None:
+    class Swapping(nn.Linear):
+        def swapped(self, x: Tensor) -> Tensor:
+            old = self.weight.data
+            self.weight.data = old * 3
+            result = x @ self.weight
+            self.weight.data = old
+            return result
+
+    model = Module(Swapping(2, 2))
+    start = model.weight.numpy()
+    result = model.swapped(tl.ones(1, 2))
+    result.sum().backward()
+    close(result, 3 * start.sum(0, keepdims=True))
+    close(model.weight, start)
+    close(model.weight.grad, np.ones((2, 2)))
+
+
+def test_a_parameter_outside_the_model_is_pointed_out() -> None:
+    with pytest.warns(tl.TapelineWarning, match="will not learn"):
+        translated(nn.Linear(2, 2))(tl.ones(1, 2))
+
+
 def test_translated_code_has_second_derivatives() -> None:
     def penalty(x: Tensor, weight: Tensor) -> Tensor:
         x = x.detach().requires_grad_()

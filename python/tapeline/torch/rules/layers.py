@@ -334,10 +334,10 @@ def cross_entropy(
     ignore_index: int = -100,
     smoothing: float = 0,
 ) -> Any:
-    if reduction != _MEAN or smoothing or logits.ndim < 2 or target.is_floating_point():
+    if reduction != _MEAN or smoothing or weights is not None or logits.ndim < 2 or target.is_floating_point():
         return NotImplemented
     # Where nothing is scored, PyTorch gives NaN and tapeline 0.
-    return tl.where(tl.any(target != ignore_index), tl.cross_entropy(logits, target, weights, ignore_index), math.nan)
+    return tl.where(tl.any(target != ignore_index), tl.cross_entropy(logits, target, None, ignore_index), math.nan)
 
 
 @rule("binary_cross_entropy_with_logits")

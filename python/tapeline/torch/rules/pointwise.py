@@ -60,9 +60,13 @@ def narrowed(x: Tensor, dtype: tl.DType) -> Tensor:
 
 
 def _arithmetic(function: Callable[..., Tensor], a: Any, b: Any, alpha: float = 1) -> Tensor:
-    result = _with_bools(function)(a, b if alpha == 1 else b * alpha)
+    result = _with_bools(function)(a, b)
     if result.dtype not in _RANGES:
-        return result
+        return (
+            result
+            if alpha == 1
+            else function(a, (b.to(result.dtype) if isinstance(b, Tensor) else b) * alpha).to(result.dtype)
+        )
     a, b = (each.long() if isinstance(each, Tensor) else each for each in (a, b))
     return narrowed(function(a, b * alpha), result.dtype)
 
@@ -92,12 +96,18 @@ rule("masked_fill.Scalar masked_fill.Tensor")(tl.masked_fill)
 
 @rule("clamp clamp.Tensor clamp_min clamp_min.Tensor")
 def clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
-    if x.dtype is tl.DType.bool:  # A bound that is left out would make it int64.
-        x = x if low is None else tl.maximum(x, low)
-        return x if high is None else tl.minimum(x, high)
-    return tl.clamp(x, low, high)
+    if isinstance(low, Tensor) or isinstance(high, Tensor) or not x.is_floating_point():
+        x = x if low is None else _with_bools(tl.maximum)(x, low)
+        return x if high is None else _with_bools(tl.minimum)(x, high)
+    return _clamp(x, -math.inf if low is None else low, math.inf if high is None else high)
 
 
+# At a bound that is a number, PyTorch's gradient is 0, and that of tapeline's own op 1.
+_clamp = formula(
+    "clamp",
+    lambda x, low, high: tl.minimum(tl.maximum(x, low), high),
+    lambda x, low, high, g: (tl.where((x > low) * (x < high), g, 0), 0, 0),
+)
 rule("clamp_max clamp_max.Tensor")(lambda x, high: clamp(x, None, high))
 
 
