@@ -75,6 +75,24 @@ TEST_F(AutoNormalization, ABlackBorderChangesNothingInsideIt) {
   }
 }
 
+TEST_F(AutoNormalization, ClearObjectsAreFoundWithLessLightOrWithTheirBackgroundSubtracted) {
+  const auto clear = [](int seed, float contrast, float level) {
+    auto [image, mask] = scene(seed, 0, 0.25, level - 20);
+    for (const int pixel : {34, 35, 44, 45, 50, 51, 60, 61, 130, 131, 140, 141, 146, 147, 156, 157}) {
+      image.values[pixel] += contrast;
+      mask.values[pixel] = 1;
+    }
+    for (float& value : image.values) value = std::max(value, 0.0F);
+    return std::pair(image, mask);
+  };
+  for (int i = 0; i < 4; ++i) add(fmt::format("{}.tif", i), clear(i, 60, 100).first, clear(i, 60, 100).second);
+  const Steps steps = open().spec().steps;
+  const std::vector<float> usual = seen(steps, clear(9, 60, 100).first);
+  EXPECT_NEAR(seen(steps, clear(9, 30, 100).first)[34], usual[34], 0.3);
+  EXPECT_NEAR(seen(steps, clear(9, 60, -5).first)[34], usual[34], 0.3);
+  EXPECT_THAT(seen(steps, clear(9, 0, 100).first), Each(testing::Lt(usual[34] / 3)));
+}
+
 TEST_F(AutoNormalization, ABlackBackgroundIsNoBorder) {
   for (int i = 0; i < 3; ++i) add(fmt::format("{}.png", i), scene(i, 3 + i).second, scene(i, 3 + i).second);
   EXPECT_FALSE(open().spec().steps.normalizer.skips_border());

@@ -40,9 +40,11 @@ class Normalization(ExportTest):
     def test_what_auto_chooses(self) -> None:
         framed = np.pad(awkward(2)[0], [(0, 0), (3, 0), (5, 2)])
         framed[:, 9, 9] = 0
+        subtracted = np.maximum(framed - 150, 0)
         for method in ["{least_std: 90, background: -0.4, border: true}", "{mean: 90, std: 40, border: true}"]:
             with self.subTest(method):
-                self.assert_agrees(self.train(pictures(2), f"data.normalize={method}"), [framed, *awkward(2)[:3]])
+                run = self.train(pictures(2), f"data.normalize={method}")
+                self.assert_agrees(run, [framed, subtracted, *awkward(2)[:3]])
 
     def test_imagenet_knows_white(self) -> None:
         image = noise(3, PICTURES[1])

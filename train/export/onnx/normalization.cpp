@@ -87,7 +87,15 @@ Name is_inside(OnnxGraph& graph, const Name& image, int rank) {
   const auto seen_from = [&](int64_t end) {
     return graph.add("CumSum", {lit, graph.scalar(rank - 1, DType::Int64)}, {{"reverse", end}});
   };
-  return graph.add("Greater", {graph.add("Min", {seen_from(0), seen_from(1)}), graph.scalar(0)});
+  const Name inside = graph.add("Greater", {graph.add("Min", {seen_from(0), seen_from(1)}), graph.scalar(0)});
+  // Black that is common inside too, or is nearly all, is background.
+  const auto share = [&](const Name& x, double factor) {
+    return graph.add(
+        "Mul", {graph.reduce("ReduceMean", graph.cast(x, kWide), counting(2, rank)), graph.scalar(factor, kWide)});
+  };
+  const Name is_common = graph.add("Greater", {share(inside, 99), share(lit, 100)});
+  const Name is_all = graph.add("Less", {share(inside, 8), graph.scalar(1, kWide)});
+  return graph.add("Or", {inside, graph.add("Or", {is_common, is_all})});
 }
 
 }  // namespace

@@ -192,22 +192,33 @@ bool has_arbitrary_unit(const Statistics& images, const Frame& frame) {
 }
 
 /// `bias` is how much of one scale's confusion a scale for each image may have, and still be chosen.
-ChannelNormalization choose_for_classes(const std::vector<ChannelLevels>& cases, double bias) {
+ChannelNormalization choose_for_classes(const std::vector<ChannelLevels>& cases, double bias, bool has_units) {
   Statistics images;
   std::vector<double> deviations;
   std::vector<float> backgrounds;
+  double safe = 0;  // The least deviation at which a background's noise stays far below the objects.
+  bool are_objects_few = true;
   for (const ChannelLevels& each : cases) {
     images.push_back(each.image);
+    if (each.classes.empty()) continue;
+    const auto& [label, background] = *each.classes.begin();
+    are_objects_few = are_objects_few && label == 0 && 2 * background.count > each.image.count;
     if (each.classes.size() < 2 || each.image.deviation == 0) continue;
     deviations.push_back(each.image.deviation);
-    backgrounds.push_back(
-        static_cast<float>((each.classes.begin()->second.mean - each.image.mean) / each.image.deviation));
+    backgrounds.push_back(static_cast<float>((background.mean - each.image.mean) / each.image.deviation));
+    for (const auto& [other, own] : each.classes) {
+      const double noise = other == label ? 0.25 : 12 * background.deviation / std::abs(own.mean - background.mean);
+      safe = std::fmax(safe, noise * each.image.deviation);
+    }
   }
   const ChannelNormalization fixed = one_scale(images);
   std::optional<ChannelNormalization> own = own_scale(deviations);
   if (!own) return fixed;
   own->background = tidy(percentile(backgrounds, 0.5), 10);
-  return confusion(cases, *own) < bias * confusion(cases, fixed) ? *own : fixed;
+  // Clear objects on a background can be found at a lower exposure than any in training, so a near tie will do.
+  const bool takes_less_light = safe < own->least_std && are_objects_few && !has_units;
+  if (takes_less_light) own->least_std = tidy(safe, safe);
+  return confusion(cases, *own) < bias * confusion(cases, fixed) + (takes_less_light ? 0.1 : 0) ? *own : fixed;
 }
 
 /// Whether a target's deviation varies less in proportion to its image's than by itself.
@@ -226,12 +237,13 @@ bool targets_follow_gain(const std::vector<const Surveyed*>& training, size_t c)
 /// A scale for each image hides its gain from the model, so the target must get it back, or not need it.
 ChannelNormalization choose_for_values(const std::vector<const Surveyed*>& training, size_t c, const DataSpec& spec) {
   const Statistics images = statistics_of(training, c);
+  if (spec.steps.normalizer.ranges[c].looks_like_ct()) return one_scale(images);
+  // The result goes back to the image's own scale, so an empty field's stretched noise does no harm.
+  if (spec.target.like_image) return {Normalization::ZScore};
   std::vector<double> deviations;
   for (const ChannelStatistics& each : images) deviations.push_back(each.deviation);
-  const bool may_hide_gain = spec.target.like_image || !targets_follow_gain(training, c);
-  const bool hides =
-      may_hide_gain && !spec.steps.normalizer.ranges[c].looks_like_ct() && has_arbitrary_unit(images, spec.steps.frame);
-  return (hides ? own_scale(deviations) : std::nullopt).value_or(one_scale(images));
+  const bool hides_gain = !targets_follow_gain(training, c) && has_arbitrary_unit(images, spec.steps.frame);
+  return (hides_gain ? own_scale(deviations) : std::nullopt).value_or(one_scale(images));
 }
 
 /// Takes over the source's numbers for each channel that is `auto`, or names the method that fitted them.
@@ -354,7 +366,7 @@ void measure_classes(const std::vector<const Surveyed*>& training, const Labelle
       // Colours, and the bands of a map, mean something by themselves. Where nothing tells, arbitrary units do not.
       const bool has_units = are_photos(training) || training[0]->pose.grid.space == Grid::Space::Map;
       const double bias = has_arbitrary_unit(statistics_of(training, c), steps.frame) ? 1.1 : has_units ? 0.6 : 0.9;
-      rules[c] = choose_for_classes(used, bias);
+      rules[c] = choose_for_classes(used, bias, has_units);
       rules[c].border = border;
     }
     if (!is_measured(rules[c]) || means.empty()) continue;
@@ -380,7 +392,7 @@ void fit_values(const std::vector<Surveyed>& cases, const Config& config, const 
   const auto own = std::ranges::count_if(normalizer.channels, is_per_image, &ChannelNormalization::method);
   findings.notes.push_back(own == 0
                                ? "all images are normalised by one scale, which keeps what their brightness means"
-                               : fmt::format("{} is normalised by itself, since their brightness differs",
+                               : fmt::format("{} is normalised by itself, which makes up for its exposure",
                                              own == spec.in_channels ? "each image" : "in some channels each image"));
 }
 

@@ -55,19 +55,34 @@ std::pair<double, double> percentile_scaling(std::vector<float>& values, const C
   return {low, high > low ? high - low : statistics.high - statistics.low};  // A few spots on a flat background.
 }
 
-/// Calls `visit(first, end)` with the pixels of each row that lie between its black ends.
-template <class Visit>
-void for_each_inside(const Image& image, const Visit& visit) {
+/// For each row of some pixels, the first and the end of those that lie between its black ends. Where black is common
+/// there too, or is nearly all, it is the background and no border, and the rows are whole.
+std::vector<std::array<int64_t, 2>> rows_inside(const Image& image, int64_t first_pixel, int64_t pixels) {
   const auto is_black = [&](int64_t pixel) {
     return std::ranges::count(std::span(image.values).subspan(pixel * image.channels, image.channels), 0) ==
            image.channels;
   };
-  for (int64_t row = 0, width = image.size.back(); row < image.pixels(); row += width) {
+  std::vector<std::array<int64_t, 2>> rows, whole;
+  int64_t inside = 0, black = 0;
+  for (int64_t row = first_pixel, width = image.size.back(); row < first_pixel + pixels; row += width) {
     int64_t first = row, end = row + width;
+    whole.push_back({first, end});
     while (first < end && is_black(first)) ++first;
     while (first < end && is_black(end - 1)) --end;
-    visit(first, end);
+    rows.push_back({first, end});
+    inside += end - first;
+    for (int64_t pixel = first; pixel < end; ++pixel) black += is_black(pixel) ? 1 : 0;
   }
+  return 100 * black <= inside && 8 * inside >= pixels ? rows : whole;
+}
+
+std::vector<bool> border_of_frames(const Image& image, int64_t frames) {
+  std::vector<bool> border(image.pixels(), true);
+  for (int64_t frame = 0, pixels = image.pixels() / frames; frame < frames; ++frame) {
+    for (const auto& [first, end] : rows_inside(image, frame * pixels, pixels))
+      std::fill(border.begin() + first, border.begin() + end, false);
+  }
+  return border;
 }
 
 void add_scaling(const Normalizer& normalizer, std::span<const float> values, SampleType type, Scaling& scaling) {
@@ -129,11 +144,11 @@ std::vector<ChannelStatistics> measure_channels(std::span<const float> values, i
 
 std::vector<ChannelStatistics> measure_inside(const Image& image) {
   std::vector<std::vector<ChannelStatistics>> rows(image.channels);
-  for_each_inside(image, [&](int64_t first, int64_t end) {
+  for (const auto& [first, end] : rows_inside(image, 0, image.pixels())) {
     const std::vector<ChannelStatistics> own = measure_channels(
         std::span(image.values).subspan(first * image.channels, (end - first) * image.channels), image.channels);
     for (int64_t c = 0; c < image.channels; ++c) rows[c].push_back(own[c]);
-  });
+  }
   std::vector<ChannelStatistics> all(image.channels);
   std::ranges::transform(rows, all.begin(), pooled);
   return all;
@@ -172,16 +187,11 @@ std::pair<double, double> zscore_scaling(const ChannelNormalization& rule, const
   return {image.mean - rule.background * (rule.least_std - image.deviation), rule.least_std};
 }
 
-std::vector<bool> black_border(const Image& image) {
-  std::vector<bool> border(image.pixels(), true);
-  for_each_inside(image,
-                  [&](int64_t first, int64_t end) { std::fill(border.begin() + first, border.begin() + end, false); });
-  return border;
-}
+std::vector<bool> black_border(const Image& image) { return border_of_frames(image, 1); }
 
 Scaling Normalizer::apply(Image& image, int64_t frames) const {
   const std::span<float> values = image.values;
-  const std::vector<bool> border = skips_border() ? black_border(image) : std::vector<bool>();
+  const std::vector<bool> border = skips_border() ? border_of_frames(image, frames) : std::vector<bool>();
   const auto fill_border = [&](float value) {
     for (int64_t pixel = 0; pixel < std::ssize(border); ++pixel) {
       if (border[pixel]) std::fill_n(&values[pixel * image.channels], image.channels, value);
@@ -218,7 +228,9 @@ bool Normalizer::is_unlike(size_t channel, ChannelStatistics values, SampleType 
   const double least = type && *type != own_type         ? peak / 4
                        : own_type >= SampleType::Float32 ? std::min(peak / 50, background / 2)
                                                          : 0;
-  const bool is_shrunk = values.magnitude() < least;
+  const bool lost_bits = type > SampleType::UInt8 && own_type == SampleType::UInt8 && high > UINT8_MAX &&
+                         rule.method != Normalization::ImageNet;
+  const bool is_shrunk = lost_bits || values.magnitude() < least;
   // Another gain or offset does these methods no harm, but a fill value such as -9999 does.
   if (is_per_image(rule.method))
     return (is_shrunk && values.deviation < rule.least_std) ||
