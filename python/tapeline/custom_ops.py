@@ -13,7 +13,7 @@ from . import _core, dtypes
 from ._core import DType
 from .dtypes import Array
 from .errors import Error, InputError
-from .registry import Op, Operand, Options, call, engine_options, find_op, python_options
+from .registry import Entry, Op, Operand, Options, call, compositions, engine_options, find_op, python_options
 from .tensors import Tensor
 
 Function = Callable[..., Any]
@@ -198,7 +198,7 @@ def register_op(
     Each function takes the op's inputs, and its options as keywords.
 
     Args:
-        name: A name that no op has yet.
+        name: A name that no op has yet. The same module may register it again, with the same formulas and settings.
         expression: The formula for one element. It is traced once, and then fuses and runs on every device.
         derivative: The formula for each input's gradient. It takes the result's gradient after the inputs.
         composition: Makes a tensor, or several, with other ops. The tape follows them, unless there is a `gradient`.
@@ -230,13 +230,18 @@ def register_op(
     definition.set_cast_policy(cast_policy)
     definition.set_options(defaults)
     count = definition.arity
-    _core.register_op(
-        definition,
-        _trace(expression, count, 1, defaults) if expression else None,
-        _trace(derivative, count + 1, count, defaults) if derivative else None,
+    formula = _trace(expression, count, 1, defaults) if expression else None
+    slopes = _trace(derivative, count + 1, count, defaults) if derivative else None
+    settings = count, definition.optional_inputs, cast_policy, deterministic, autocast_inputs, differentiable_outputs
+    Entry.add(
+        "op",
+        name,
         _OpCode(name, dict(options or {}), functions),
-        list(functions),
+        lambda code: _core.register_op(definition, formula, slopes, code, list(functions)),
+        (formula, slopes, list(functions), defaults, settings),
     )
+    if composition:
+        compositions.add(name)
     return find_op(name)
 
 

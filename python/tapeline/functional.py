@@ -29,22 +29,22 @@ def as_list(sizes: Sizes | None) -> list[int]:
 # Pointwise ops broadcast, and keep their inputs' memory format. An `out` of the result's shape keeps its storage.
 
 
-def add(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+def add(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
     """a + b."""
     return call("add", a, b, out=out)
 
 
-def sub(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+def sub(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
     """a - b."""
     return call("sub", a, b, out=out)
 
 
-def mul(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+def mul(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
     """a * b."""
     return call("mul", a, b, out=out)
 
 
-def div(a: Operand, b: Operand, out: Tensor | None = None) -> Tensor:
+def div(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
     """a / b, which is floating-point also for integers."""
     return call("div", a, b, out=out)
 
@@ -308,12 +308,16 @@ def var(
     x: Tensor, dim: Sizes | None = None, *, correction: int = 1, keepdim: bool = False, dims: Sizes | None = None
 ) -> Tensor:
     """The variance, whose divisor is the number of elements less `correction`."""
+    if isinstance(dim, bool):
+        raise TypeError("var and std take `correction=0` or `correction=1` in place of PyTorch's `unbiased`")
     return _reduce("var", x, dim, dims, keepdim, correction=correction)
 
 
 def std(x: Tensor, dim: Sizes | None = None, *, correction: int = 1, keepdim: bool = False) -> Tensor:
-    """The root of `var`."""
-    return sqrt(var(x, dim, correction=correction, keepdim=keepdim))
+    """The root of `var`. Where it is 0, so is its gradient."""
+    variance = var(x, dim, correction=correction, keepdim=keepdim)
+    is_flat = eq(variance, 0)
+    return where(is_flat, 0, sqrt(where(is_flat, 1, variance)))
 
 
 def any(x: Tensor, dim: Sizes | None = None, keepdim: bool = False) -> Tensor:
@@ -454,12 +458,12 @@ def split(x: Tensor, sizes: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
     # A last 0 tells a list of one size from a size for all parts.
     is_list = isinstance(sizes, Sequence)
     parts = call_all("split", [x], {"sizes": as_list(sizes) + [0] * is_list, "dim": dim})
-    return tuple(parts[:-1] if is_list else parts)
+    return tuple(map(x._viewed, parts[:-1] if is_list else parts))
 
 
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Cuts a dimension into at most so many views of one size."""
-    return tuple(call_all("chunk", [x], {"chunks": chunks, "dim": dim}))
+    return tuple(map(x._viewed, call_all("chunk", [x], {"chunks": chunks, "dim": dim})))
 
 
 def roll(x: Tensor, shifts: Sizes, dims: Sizes | None = None) -> Tensor:
@@ -657,8 +661,14 @@ def batch_norm(
     return _core.batch_norm(inputs, bool(training), momentum, eps)
 
 
-def instance_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
-    """Normalises each channel of each sample."""
+def instance_norm(
+    x: Tensor, *in_order: Any, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalises each channel of each sample. Give `weight`, `bias` and `eps` by name, or all three in order."""
+    if in_order:
+        if len(in_order) != 3 or not isinstance(in_order[2], int | float):
+            raise TypeError("instance_norm: it has no running statistics, so give `weight=` and `bias=` by name")
+        weight, bias, eps = in_order
     return call("instance_norm", x, weight, bias, eps=eps)
 
 
@@ -695,9 +705,12 @@ def cross_entropy(
     labels: Tensor,
     class_weights: Tensor | None = None,
     ignore_index: int = IGNORE_INDEX,
+    *,
     label_smoothing: float = 0,
 ) -> Tensor:
     """The mean of -log of the right class's probability. The labels may be probabilities in the logits' shape."""
+    if ignore_index is None or isinstance(ignore_index, bool):
+        raise TypeError("cross_entropy: its fourth argument is `ignore_index`, not PyTorch's `size_average`")
     return call(
         "cross_entropy", logits, labels, class_weights, ignore_index=ignore_index, label_smoothing=label_smoothing
     )
@@ -713,18 +726,18 @@ def dice_loss(logits: Tensor, labels: Tensor, ignore_index: int = IGNORE_INDEX) 
     return call("dice", logits, labels, ignore_index=ignore_index)
 
 
-def binary_cross_entropy_with_logits(logits: Tensor, target: Tensor, scored: Tensor | None = None) -> Tensor:
+def binary_cross_entropy_with_logits(logits: Tensor, target: Tensor, *, scored: Tensor | None = None) -> Tensor:
     """The mean cross-entropy of sigmoid(logits) against targets from 0 to 1."""
     inputs: list[Any] = [logits, target, scored]
     return _core.bce(inputs)
 
 
-def mse_loss(prediction: Tensor, target: Tensor, scored: Tensor | None = None) -> Tensor:
+def mse_loss(prediction: Tensor, target: Tensor, *, scored: Tensor | None = None) -> Tensor:
     """The mean squared difference."""
     return call("mse", prediction, target, scored)
 
 
-def l1_loss(prediction: Tensor, target: Tensor, scored: Tensor | None = None) -> Tensor:
+def l1_loss(prediction: Tensor, target: Tensor, *, scored: Tensor | None = None) -> Tensor:
     """The mean absolute difference."""
     return call("l1", prediction, target, scored)
 

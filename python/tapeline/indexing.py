@@ -61,7 +61,7 @@ def _sliced(x: Tensor, dim: int, part: slice) -> Tensor:
     )
     if step < 1:
         raise ValueError("a slice's step must be positive; `flip` mirrors")
-    return x if (start, end, step) == (0, _FAR, 1) else _core.slice(x, dim, start, end, step)
+    return x if (start, end, step) == (0, _FAR, 1) else x._viewed(_core.slice(x, dim, start, end, step))
 
 
 def _view(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:

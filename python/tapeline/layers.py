@@ -183,7 +183,7 @@ class InstanceNorm(_Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         """Normalises [N, C, ...]."""
-        return F.instance_norm(x, self.weight, self.bias, self.eps)
+        return F.instance_norm(x, weight=self.weight, bias=self.bias, eps=self.eps)
 
 
 class InstanceNorm2d(InstanceNorm):

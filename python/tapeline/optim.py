@@ -51,10 +51,16 @@ class Optimizer(_Stateful):
         if not all(isinstance(each, Tensor) and each.is_leaf for each in self.parameters):
             raise InputError("an optimizer's parameters must be tensors that are no results of ops on the tape")
         self._native = _core.make_optimizer(type, self.parameters, engine_options(options))
+        # Groups have shares of the rate, and nothing is a share of 0.
+        default = self.lr
+        self.lr = default or max([0, *(group.get("lr", 0) for group in groups)])
+        if self.lr != default and (loose := [each for each in given if not isinstance(each, Mapping)]):
+            groups.append({"params": loose})
         for group in groups:
             if unknown := group.keys() - {"params", "lr", "weight_decay"}:
                 raise InputError(f"a group can set `lr` and `weight_decay`, but not {sorted(unknown)}")
-            self.add_group(group["params"], group["lr"] / self.lr if "lr" in group else 1, group.get("weight_decay"))
+            share = group.get("lr", default) / self.lr if self.lr else 1
+            self.add_group(group["params"], share, group.get("weight_decay"))
 
     @property
     def lr(self) -> float:

@@ -21,7 +21,7 @@ from . import _core
 from .dtypes import Array, memory_of
 from .errors import InputError
 from .modules import ModelCode, Module
-from .registry import Options, engine_options, python_options
+from .registry import Entry, Options, engine_options, python_options
 from .settings import random_scope, seeded_globals
 from .tasks import Task, TaskCode
 from .tensors import Tensor
@@ -69,7 +69,7 @@ def _make_model(name: str, factory: Function, asks_all: bool, options: Options) 
 
 def register_model(name: str, factory: Function) -> None:
     """For `model.type`. `factory` gives a module, and may take `dims`, `in_channels` and `out_channels`."""
-    _core.register_model(name, partial(_make_model, name, factory, True))
+    Entry.add("model", name, partial(_make_model, name, factory, True), partial(_core.register_model, name))
 
 
 def _call_loss(loss: Function, *inputs: Tensor | None) -> Tensor:
@@ -86,7 +86,11 @@ def register_loss(name: str, loss: Function) -> None:
     The prediction is float32 [N, C, ...]. A segmentation's target has labels [N, ...], with -100 where nothing counts,
     and `scored` is None. A regression's is like the prediction, and `scored` is [N, 1, ...], with 0 in such places.
     """
-    _core.register_loss(name, lambda options: partial(_call_loss, _with_options(name, loss, 3, options)))
+
+    def make(options: Options) -> Function:
+        return partial(_call_loss, _with_options(name, loss, 3, options))
+
+    Entry.add("loss", name, make, partial(_core.register_loss, name))
 
 
 def register_schedule(name: str, decay: Function) -> None:
@@ -96,7 +100,7 @@ def register_schedule(name: str, decay: Function) -> None:
         bound = _with_options(name, decay, 2, options)
         return lambda done, total: float(bound(done, total))
 
-    _core.register_schedule(name, make)
+    Entry.add("schedule", name, make, partial(_core.register_schedule, name))
 
 
 def register_task(name: str, factory: Callable[..., Task], options: Mapping[str, Any] | None = None) -> None:
@@ -108,7 +112,8 @@ def register_task(name: str, factory: Callable[..., Task], options: Mapping[str,
         with seeded_globals():
             return TaskCode(factory(**python_options(given, defaults) | {key: Path(given[key]) for key in paths}))
 
-    _core.register_task(name, make, engine_options(defaults), paths)
+    form = engine_options(defaults), paths
+    Entry.add("task", name, make, lambda entry: _core.register_task(name, entry, *form), form)
 
 
 @dataclass
@@ -147,7 +152,11 @@ def _augment(augmentation: Function, size: list[int], *rest: Any) -> None:
 
 def register_augmentation(name: str, augmentation: Function) -> None:
     """For `data.augment.custom`. `augmentation(patch, random)` changes a `TrainingPatch`, with a NumPy generator."""
-    _core.register_augmentation(name, lambda options: partial(_augment, _with_options(name, augmentation, 2, options)))
+
+    def make(options: Options) -> Function:
+        return partial(_augment, _with_options(name, augmentation, 2, options))
+
+    Entry.add("augmentation", name, make, partial(_core.register_augmentation, name))
 
 
 def _score(
@@ -169,7 +178,11 @@ def register_score(name: str, score: Function) -> None:
     The arrays are float32 [..., C], and NaN at pixels that are not scored. They hold 0 or 1 for one class of a
     segmentation, a regression's values, or objects' ids.
     """
-    _core.register_score(name, lambda options: partial(_score, _with_options(name, score, 3, options)))
+
+    def make(options: Options) -> Function:
+        return partial(_score, _with_options(name, score, 3, options))
+
+    Entry.add("score", name, make, partial(_core.register_score, name))
 
 
 def load_plugin(path: str | os.PathLike[str]) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from . import _core, tensors
 from .errors import InputError
+from .settings import generators_turn
 
 if TYPE_CHECKING:
     from .tensors import Tensor
@@ -21,12 +23,50 @@ Options: TypeAlias = dict[str, Any]
 
 # The shapes of their results can depend on values.
 _READING_OPS = ("index", "index_put", "nonzero")
+# The ops that are composed in Python.
+compositions: set[str] = set()
 
 
 class Reads:
     """Counts the calls that may have looked at a tensor's values."""
 
     count = 0
+
+
+class Entry:
+    """The Python code behind a name in one of the engine's registries, which take each name only once."""
+
+    _all: dict[tuple[str, str], Entry] = {}
+
+    def __init__(self, code: Any, form: object, module: str) -> None:
+        self._code, self._form, self._module = code, form, module
+
+    def __call__(self, *args: Any) -> Any:
+        return self._code(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._code, name)
+
+    @classmethod
+    def add(cls, kind: str, name: str, code: Any, register: Callable[[Entry], object], form: object = None) -> None:
+        """Registers the code, or replaces what the same module has registered, as a notebook's cell does when rerun.
+
+        `form` is what the engine keeps for itself, which therefore cannot change.
+        """
+        module = sys._getframe(2).f_globals.get("__name__", "")
+        earlier = cls._all.get((kind, name))
+        if earlier is None or earlier._module != module:
+            entry = cls(code, form, module)
+            register(entry)
+            cls._all[kind, name] = entry
+        elif repr(earlier._form) != repr(form):
+            raise InputError(
+                f"the {kind} '{name}' is already registered with another formula or other settings; "
+                "give this one another name, or restart Python"
+            )
+        else:
+            _core.evaluate()
+            earlier._code = code
 
 
 def engine_options(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Options:
@@ -87,7 +127,14 @@ def call_all(name: str, inputs: Sequence[Any], options: Options, out: Tensor | N
         return [formula.apply(name, operands, options)]
     if name in _READING_OPS:
         Reads.count += 1
-    results = _core.call(name, operands, options, out)
+    if isinstance(out, tensors.Tensor):
+        out._check_writable()
+        operands = [out._apart(each) for each in operands]
+    if name in compositions:
+        with generators_turn():  # It may call `checkpoint`.
+            results = _core.call(name, operands, options, out)
+    else:
+        results = _core.call(name, operands, options, out)
     return results if out is None else [out]
 
 

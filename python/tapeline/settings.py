@@ -5,7 +5,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,6 +85,14 @@ def random_scope(seed: int, purpose: str = "", position: int = 0) -> Iterator[No
 
 
 _global_generators = threading.RLock()
+
+
+def generators_turn() -> AbstractContextManager[object]:
+    """Keeps other threads from the global generators.
+
+    Its holder may wait for the engine, so take it before any call in which the engine runs code that needs it.
+    """
+    return _global_generators
 
 
 def _torch_generator() -> Any:

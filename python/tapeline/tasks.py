@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeAlias
@@ -10,8 +11,9 @@ import numpy as np
 
 from . import _core
 from ._core import DType
+from .autograd import on_tape
 from .dtypes import Array, as_array, memory_of
-from .errors import InputError
+from .errors import Error, InputError
 from .modules import Module, module_of, outermost_call
 from .monitors import PlainScores
 from .registry import Reads
@@ -187,11 +189,17 @@ class TaskCode:
                     means[key] = means.get(key, 0) + float(term) * len(items) / count
         return means
 
+    def _default_scores(self, module: Module, step: int) -> dict[str, float]:
+        with suppress(Error):
+            return self._mean_losses(module, step)
+        # A loss that takes gradients needs the tape. Any other error comes again.
+        return on_tape(partial(self._mean_losses, module, step))
+
     def validate(self, model: _core.Model, step: int) -> PlainScores:
         module, check = module_of(model)
         with seeded_globals():
             own = self._task.validate
-            found = self._mean_losses(module, step) if own is None else own(module, self._val)
+            found = self._default_scores(module, step) if own is None else own(module, self._val)
         check()
         if not isinstance(found, Mapping) or not found:
             raise TypeError(f"`validate` must give a dict of scores, not {found!r}")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import gc
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
@@ -19,6 +20,7 @@ from .dtypes import Array
 from .errors import Error, InputError
 from .functional import Sizes, as_list
 from .registry import Operand, Reads, call
+from .settings import generators_turn
 
 if TYPE_CHECKING:
     from .custom_ops import Formula
@@ -40,6 +42,37 @@ def _axis(dim: int, rank: int) -> int:
     return operator.index(dim) % rank
 
 
+class Moment:
+    """The start of a checkpoint. While it lives, a tensor that becomes another remembers what it then stood for."""
+
+    live: set[weakref.ref[Moment]] = set()
+
+    def __init__(self) -> None:
+        self.changed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.live.add(weakref.ref(self, self.live.discard))
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Makes each tensor stand for what it did then."""
+        now = [(each, each._handle) for ref in self.changed.valuerefs() if (each := ref()) is not None]
+        for each, _ in now:
+            each._stand_for(each._earlier[self])
+        try:
+            yield
+        finally:
+            for each, handle in now:
+                each._stand_for(handle)
+
+
+def walking_tape() -> AbstractContextManager[object]:
+    """Around a backward pass, in which a checkpoint will need the global generators."""
+    return generators_turn() if Moment.live else nullcontext()
+
+
+# What `data` has given out, by id.
+_data_views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
 class Tensor:
     """A strided view of shared storage, with shapes as [N, C, ...]. `tensor` and its kin make one.
 
@@ -48,6 +81,11 @@ class Tensor:
 
     _handle: _core.Handle
     _formula: Formula | None = None
+    _earlier: weakref.WeakKeyDictionary[Moment, _core.Handle]
+    _data_of: _core.Handle | None = None
+    # Views inherit these: another library has its memory too, or it is a copy that `view` had to make.
+    _is_shared = False
+    _is_false_view = False
     __array_priority__ = 1000
 
     def __init__(self, data: ArrayLike | Tensor) -> None:
@@ -129,6 +167,7 @@ class Tensor:
         if self.device != "cpu":
             raise BufferError(f"only a tensor on the CPU shares its memory, and this one is on {self.device}")
         Reads.count += 1
+        self._is_shared |= not copy
         return _core.lend(self.detach().clone() if copy else self).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[Int, Int]:
@@ -208,20 +247,31 @@ class Tensor:
 
     @property
     def data(self) -> Tensor:
-        """As `detach()`. Assigning to it copies values in."""
-        return self.detach()
+        """As `detach()`. Assigning to it copies values in, and what it gave before keeps the old ones."""
+        view = self.detach()
+        view._data_of, _data_views[id(view)] = self._handle, view
+        return view
 
     @data.setter
     def data(self, values: Tensor) -> None:
         if (values.shape, values.dtype) != (self.shape, self.dtype):
             raise Error("`data` takes only values of the tensor's own shape and dtype")
-        _core.copy(self.detach(), values.detach())
+        if values is self or values._data_of is self._handle:  # As in `x.data += y`.
+            return
+        if values.shares_storage(self) and values._data_of is None:
+            raise Error("these values are a view of the tensor, and have changed with it: keep a `clone()` instead")
+        for ref in _data_views.valuerefs():
+            if (view := ref()) is not None and view is not self and view.shares_storage(self):
+                view._handle, view._data_of, view._is_shared = view.clone()._handle, None, False
+                del _data_views[id(view)]
+        self.detach().copy_(values.detach())
 
     def backward(
         self, gradient: Tensor | None = None, retain_graph: Bool | None = None, create_graph: Bool = False
     ) -> None:
         """Adds to the gradient of every leaf behind it, and frees the tape. All but a number need a `gradient`."""
-        _core.backward([self], [] if gradient is None else [gradient], retain_graph, Bool(create_graph))
+        with walking_tape():
+            _core.backward([self], [] if gradient is None else [gradient], retain_graph, Bool(create_graph))
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> _core.HookHandle:
         """Calls `hook` with its whole gradient. A tensor that the hook returns takes that gradient's place."""
@@ -233,7 +283,7 @@ class Tensor:
 
     def detach(self) -> Tensor:
         """A view that is off the tape."""
-        return _core.detach(self)
+        return self._viewed(_core.detach(self))
 
     # Copies and conversions. All but `clone` give the tensor itself where there is nothing to change.
 
@@ -297,11 +347,20 @@ class Tensor:
 
     # Views share storage.
 
+    def _viewed(self, result: Tensor) -> Tensor:
+        if (self._is_shared or self._is_false_view) and result.shares_storage(self):
+            result._is_shared, result._is_false_view = self._is_shared, self._is_false_view
+        return result
+
     def reshape(self, *shape: Sizes) -> Tensor:
         """The same elements in another shape, of which one size may be -1. It copies where no view can do."""
-        return _core.reshape(self, _sizes(shape))
+        return self._viewed(_core.reshape(self, _sizes(shape)))
 
-    view = reshape
+    def view(self, *shape: Sizes) -> Tensor:
+        """As `reshape`, but where that has to copy, writing to the result is an error."""
+        result = self.reshape(*shape)
+        result._is_false_view |= not result.shares_storage(self)
+        return result
 
     def flatten(self, start_dim: Int = 0, end_dim: Int = -1) -> Tensor:
         """Joins a run of dimensions into one."""
@@ -315,7 +374,7 @@ class Tensor:
         """Inserts a dimension of size 1."""
         shape = self._handle.shape
         shape.insert(_axis(dim, len(shape) + 1), 1)
-        return _core.reshape(self, shape)
+        return self.reshape(shape)
 
     def squeeze(self, dim: Sizes | None = None) -> Tensor:
         """Removes these dimensions, or any, where their size is 1."""
@@ -324,7 +383,7 @@ class Tensor:
 
     def permute(self, *order: Sizes) -> Tensor:
         """Has the dimensions in this order."""
-        return _core.permute(self, _sizes(order))
+        return self._viewed(_core.permute(self, _sizes(order)))
 
     def transpose(self, dim0: Int, dim1: Int) -> Tensor:
         """Swaps two dimensions."""
@@ -349,7 +408,7 @@ class Tensor:
 
     def expand(self, *shape: Sizes) -> Tensor:
         """Broadcasts to a shape, in which -1 keeps a size."""
-        return _core.expand(self, _sizes(shape))
+        return self._viewed(_core.expand(self, _sizes(shape)))
 
     def expand_as(self, other: Tensor) -> Tensor:
         """Broadcasts to another tensor's shape."""
@@ -372,7 +431,7 @@ class Tensor:
         first = start + size if start < 0 else start
         if not 0 <= first <= first + length <= size:
             raise IndexError(f"{length} entries from {start} do not lie within {size}")
-        return _core.slice(self, dim, first, first + length, 1)
+        return self._viewed(_core.slice(self, dim, first, first + length, 1))
 
     def select(self, dim: Int, index: Int) -> Tensor:
         """One entry of a dimension, which is removed."""
@@ -403,21 +462,49 @@ class Tensor:
     def _is_taped_with(self, *others: object) -> Bool:
         return _core.grad_enabled() and any(getattr(each, "requires_grad", False) for each in (self, *others))
 
+    def _check_writable(self) -> None:
+        if self._is_false_view:
+            raise Error(
+                "`view` had to copy, as it must after a convolution, so this write would not reach the original; "
+                "write to the original, or use `reshape` if a copy will do"
+            )
+
+    def _apart(self, source: Any) -> Any:
+        """What to read while it is written. The engine cannot see that two pieces of shared memory overlap."""
+        may_overlap = self._is_shared and isinstance(source, Tensor) and source._is_shared and source is not self
+        return source.clone() if may_overlap else source
+
+    def _stand_for(self, handle: _core.Handle) -> None:
+        for ref in Moment.live.copy():
+            if (moment := ref()) is not None:
+                vars(self).setdefault("_earlier", weakref.WeakKeyDictionary()).setdefault(moment, self._handle)
+                moment.changed[id(self)] = self
+        self._handle = handle
+
     def _become(self, result: Tensor) -> None:
+        self._check_writable()
+        if self._is_shared:
+            raise Error(
+                "writing in place has no gradient in memory that another library shares; "
+                "write `x = x + y` for `x += y`, or write under `tl.no_grad()`"
+            )
         if self.is_leaf and self.requires_grad:
             raise Error("a leaf that requires a gradient can be written in place only under `tl.no_grad()`")
         if result.shape != self.shape or result.is_floating_point() > self.is_floating_point():
             raise Error(
                 f"a result of {result.dtype.name} {list(result.shape)} does not fit the tensor that it is to replace"
             )
-        if self._handle.has_aliases():
+        # A checkpoint's second call writes to stand-ins, and its first has passed this test.
+        is_aliased = not _core.is_recomputing() and self._handle.has_aliases()
+        if is_aliased:
             gc.collect()  # A view may live on only in a cycle of garbage.
-        if self._handle.has_aliases():
+        if is_aliased and self._handle.has_aliases():
             raise Error(
                 "writing in place has no gradient while another tensor shares the storage; "
                 "write `x = x + y` for `x += y`, and `x[i] = x[i] + y` for `x[i] += y`"
             )
-        self._handle = result.to(self.dtype)._handle
+        self._stand_for(result.to(self.dtype)._handle)
+        self._data_of = None
 
     def _update(self, op: str, *others: Operand) -> Self:
         if self._is_taped_with(*others):
@@ -434,7 +521,8 @@ class Tensor:
         if self._is_taped_with(source):
             self._become(self._like(source).expand_as(self).clone())
         else:
-            _core.copy(self, self._like(source))
+            self._check_writable()
+            _core.copy(self, self._apart(self._like(source)))
         return self
 
     def fill_(self, value: Operand) -> Self:
@@ -693,6 +781,7 @@ def from_dlpack(source: Any) -> Tensor:
         raise InputError("only memory on the CPU can be shared")
     with suppress(TypeError):
         if (shared := _core.borrow(source)) is not None:
+            shared._is_shared = True
             return shared
     return tensor(source if isinstance(source, np.ndarray) else np.from_dlpack(source))
 

@@ -87,3 +87,27 @@ def test_ops_take_their_arguments_as_in_pytorch() -> None:
     image = x.reshape(1, 1, 2, 2)
     grid = tl.affine_grid(tl.tensor(np.array([[[-1, 0, 0], [0, 1, 0]]], np.float32)), image.shape)
     assert tl.grid_sample(image, grid, "nearest").flatten().tolist() == [1, 3, 5, 2]
+
+
+def test_pytorchs_arguments_are_not_read_as_others() -> None:
+    x, channel = tl.ones(1, 2, 3), tl.ones(2)
+    calls: list[Any] = [
+        (tl.instance_norm, x, channel, channel),
+        (tl.instance_norm, x, None, None, channel),
+        (tl.binary_cross_entropy_with_logits, x, x, x),
+        (tl.mse_loss, x, x, False),
+        (tl.l1_loss, x, x, False),
+        (tl.cross_entropy, x, x.argmax(1), None, False),
+        (tl.add, x, 2, x),
+        (tl.std, x, False),
+    ]
+    for function, *arguments in calls:
+        with pytest.raises(TypeError):
+            function(*arguments)
+    assert tl.instance_norm(x, bias=channel).tolist() == tl.instance_norm(x, None, channel, 1e-5).tolist() == x.tolist()
+
+
+def test_the_deviation_of_equal_values_has_no_gradient() -> None:
+    x = tl.tensor([[1.0, 1, 1], [0.0, 1, 2]], requires_grad=True)
+    assert tl.grad(x.std(1).sum(), x)[0].tolist() == [[0, 0, 0], [-0.5, 0, 0.5]]
+    assert x.half().std().dtype is tl.float16

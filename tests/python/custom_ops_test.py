@@ -126,3 +126,16 @@ def test_a_kernels_exception_arrives_as_it_is_and_the_engine_goes_on() -> None:
     nested = tl.register_op("nested", kernel=lambda x: tl.tensor(x).numpy(), deterministic=True)
     with pytest.raises(RuntimeError, match="a kernel may not"):
         tl.stack([nested(tl.ones(100_000)) for _ in range(3)]).numpy()
+
+
+def test_a_cell_that_registers_can_run_again() -> None:
+    for gain in 2, 3:
+        formula = tl.register_op("rerun_formula", expression=lambda x: x * 2, derivative=lambda x, g: g * 2)
+        kernel = tl.register_op("rerun_kernel", kernel=np.float32(gain).__mul__, arity=1, deterministic=True)
+        tl.register_schedule("rerun", lambda done, total, share=1 / gain: share)
+        assert kernel(formula(tl.ones(1))).item() == 2 * gain
+        assert tl.Schedule("rerun", 6, 10).at(5) == 6 / gain
+    with pytest.raises(tl.InputError, match="another name"):
+        tl.register_op("rerun_formula", expression=lambda x: x * 3, derivative=lambda x, g: g * 3)
+    with pytest.raises(tl.InputError, match="taken"):
+        exec("tl.register_schedule('rerun', min)", {"tl": tl, "__name__": "another"})

@@ -236,3 +236,19 @@ def test_no_call_crashes_the_interpreter() -> None:
         thread.start(), thread.join()
         left_pending = tl.from_dlpack(np.ones(2)), tl.ones(2) + 1
     """)
+
+
+def test_checkpoints_run_beside_a_training(tmp_path: Path) -> None:
+    code = """
+import sys, threading, numpy as np, tapeline as tl
+task = dict(dataset=[np.ones(2)] * 4, model=lambda: tl.Linear(2, 1), loss=lambda model, x, step: model(x).mean())
+config = {"train": {"steps": 40, "batch_size": 2}}
+thread = threading.Thread(target=lambda: print(tl.train(config, out=sys.argv[1], progress=False, **task).step))
+thread.start()
+x = tl.ones(1, requires_grad=True)
+while thread.is_alive():
+    tl.checkpoint(tl.square, x).backward()
+    assert tl.grad(tl.checkpoint(tl.square, x), x)[0].item() == 2
+"""
+    command = [sys.executable, "-c", code, str(tmp_path / "run")]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout == "40\n"

@@ -129,3 +129,12 @@ def test_a_loop_in_float16_learns_and_resumes_from_its_state() -> None:
         target.load_state_dict(source.state_dict())
     assert [step(*first), step(*first)] == [step(*second), step(*second)]
     assert tl.fingerprint(*first[3].state_dict().values()) == tl.fingerprint(*second[3].state_dict().values())
+
+
+def test_groups_have_their_rates_where_the_default_is_0() -> None:
+    a, b, c = (tl.ones(1, requires_grad=True) for _ in range(3))
+    groups: Any = [{"params": [a], "lr": 0.5}, {"params": [b], "lr": 0.25}, {"params": [c]}]
+    optimizer = tl.SGD(groups, lr=0)
+    (a + b + c).backward()
+    optimizer.step()
+    assert (a.item(), b.item(), c.item()) == (0.5, 0.75, 1)

@@ -294,3 +294,14 @@ def test_tensorboard_has_each_step_once_also_after_a_resume() -> None:
         events = EventAccumulator(f"{folder}/tensorboard").Reload()
         assert [each.value for each in events.Scalars("train/loss")] == pytest.approx(per_step(result, "loss"))
         assert [each.step for each in events.Scalars("val/dice")] == [4]
+
+
+def test_a_loss_that_takes_gradients_is_validated(tmp_path: Path) -> None:
+    def penalty(model: tl.Module, x: tl.Tensor, step: int) -> tl.Tensor:
+        (slope,) = tl.grad((x.requires_grad_() ** 2).sum() + 0 * model(x).sum(), x, create_graph=True)
+        return tl.square(slope).mean()
+
+    task: Any = {"model": lambda: tl.Linear(2, 1), "dataset": [np.full(2, 3.0)] * 4, "loss": penalty}
+    trained = tl.train({"data": {"val": 0.5}, "train": {"steps": 2, "batch_size": 1}}, out=tmp_path / "run", **task)
+    assert trained.best is not None and trained.best.score == 36
+    assert not tl.verify(trained, **task).difference
