@@ -117,6 +117,18 @@ TEST_F(Downloads, TwoKindsOfTargetAreAQuestion) {
               testing::UnorderedElementsAre("mask", "1st_manual"));
 }
 
+TEST_F(Downloads, WhatMayBeAChannelOrATestIsNotTakenSilently) {
+  EXPECT_THAT(found_in({"c#/image.png", "c#/mask.png", "c#/overlay.png"}),
+              ElementsAre("{id}/image.png", "{id}/mask.png"));
+  EXPECT_THAT(found_in({"liver/images/#.png", "liver/masks/#.png", "testis/images/#.png", "testis/masks/#.png"}),
+              ElementsAre("*/images/*", "*/masks/*"));
+  EXPECT_THAT(found_in({"a#.png", "a#_mask.png", "a1_mask_1.png"}), ElementsAre("", "{id}_mask*"));
+  EXPECT_EQ(inspect({"c#/image.png", "c#/nuclei.png", "c#/cell_mask.png"}).answers.size(), 2);
+  EXPECT_THAT(paths_in(inspect({"dapi/#.png", "actin/#.png", "masks/#.png"}).answers.back()),
+              ElementsAre("[actin, dapi]", "masks"));
+  EXPECT_FALSE(inspect({"train_#.bmp", "train_#_anno.bmp", "testA_#.bmp", "testA_#_anno.bmp"}).is_clear);
+}
+
 TEST_F(Downloads, ACitysPicturesAreCasesAndNotChannels) {
   const Question city =
       inspect({"img/a/a_#_left.png", "img/b/b_#_left.png", "gt/a/a_#_gtFine_color.png", "gt/b/b_#_gtFine_color.png",

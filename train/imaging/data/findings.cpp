@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <tapeline/text.h>
+#include <tapeline/yaml.h>
 
 #include <algorithm>
 #include <map>
@@ -91,13 +92,7 @@ std::string count_and_name(const std::vector<std::filesystem::path>& files, std:
 }
 
 std::string yaml_text(const std::string& text) {
-  if (text.starts_with('/') && is_made_of(text, "_-./")) return text;
-  std::string quoted = "\"";
-  for (const char c : text) {
-    const bool is_control = static_cast<unsigned char>(c) < ' ';
-    quoted += is_control ? fmt::format("\\x{:02x}", int{c}) : (c == '"' || c == '\\' ? "\\" : "") + std::string(1, c);
-  }
-  return quoted + '"';
+  return text.starts_with('/') && is_made_of(text, "_-./") ? text : to_text(config::in_quotes(text));
 }
 
 }  // namespace tapeline

@@ -10,7 +10,9 @@ namespace {
 /// A word that is unused has no other role, since "unlabelled" holds no labels.
 unsigned roles_of_word(const std::string& word) {
   static const std::vector<std::pair<Role, std::vector<std::string_view>>> kPatterns = {
-      {kUnusedRole, {"test*", "ts", "unlabel*", "pred", "preds", "predict*", "macosx"}},
+      {kUnusedRole,
+       {"test", "tests", "testing", "testset", "testdata", "testanno*", "overlay*", "preview*", "thumb*", "vis", "viz",
+        "unlabel*", "pred", "preds", "predict*", "macosx"}},
       {kImageRole,
        {"*image*", "img*", "imaging", "input*", "nois*", "raw*", "volume*", "scan*", "photo*", "source*", "low", "x"}},
       {kMaskRole, {"*mask*", "*label*", "lbl*", "seg*", "*anno*", "ann", "manual*"}},
@@ -41,7 +43,8 @@ std::vector<std::string> words_in(const std::string& name) {
 
 unsigned roles_in(const std::string& name) {
   unsigned roles = 0;
-  for (const std::string& word : words_in(name)) roles |= roles_of_word(word);
+  for (const std::string& word : words_in(name))
+    roles |= word == "ts" && roles != 0 ? kUnusedRole : roles_of_word(word);  // As in nnU-Net's "imagesTs".
   return roles;
 }
 

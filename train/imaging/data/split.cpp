@@ -14,7 +14,7 @@
 namespace tapeline {
 namespace {
 
-constexpr size_t kMostNamed = 5;
+constexpr size_t kMostNamed = 5, kFewestSubjectFolders = 6;
 /// The validation cases that are compared with every training case, so that time grows linearly with the data.
 constexpr size_t kMostCompared = 64;
 /// A training case is near if its distance is below this share of the median one. Neighbouring slices of an MRI scan
@@ -134,6 +134,10 @@ std::string group_in_names(const std::vector<Surveyed>& cases, const Twins& twin
   const std::regex subject("(?:^|[^a-z])((?:patient|subject|sub|video|scene|slide)[ _-]?)[0-9]", std::regex::icase);
   if (std::smatch match; std::regex_search(cases[0].files.name, match, subject))
     expressions = {match.str(1) + "[0-9]+"};
+  // A few folders may as well be diagnoses, which no split should follow.
+  std::set<std::filesystem::path> folders;
+  for (const Surveyed& each : cases) folders.insert(std::filesystem::path(each.files.name).parent_path());
+  if (folders.size() >= kFewestSubjectFolders) expressions.emplace_back("(.*)/");
   if (!twins.empty()) expressions.insert(expressions.end(), {"(.*)[_/-]", "(.*)/", "^[^_/-]*"});
   for (const std::string& expression : expressions) {
     const std::regex pattern(expression);

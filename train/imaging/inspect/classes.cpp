@@ -179,9 +179,12 @@ Doubt object_ids(const Masks& masks) {
     counts.insert(!own.empty() && own.back() == MaskValue(std::ssize(own) - 1) ? own.size() : 0);
   const bool count_up = !counts.contains(0) && counts.size() >= 3, are_named = (masks.roles & kObjectsRole) != 0;
   const bool wander = repeats > 0 ? 2 * moves > repeats : fullest > 16;
-  if (fullest <= 5 || 4 * compact < 3 * uses || !(count_up || are_named || wander)) return {};
+  const bool are_many = fullest > 5;
+  const bool like_ids = (are_named && fullest > 2) || (are_many ? count_up || wander : count_up && wander);
+  if (!like_ids || 4 * compact < 3 * uses) return {};
   return masks.ask(fmt::format("each of a mask's values, of which there are up to {}, marks one object", fullest - 1),
-                   {kAsInstances, kAsOneClass}, are_named || (wander && (count_up || fullest > 2 * kSmallLabels)));
+                   {kAsInstances, kAsOneClass},
+                   are_named || (wander && are_many && (count_up || fullest > 2 * kSmallLabels)));
 }
 
 /// Alpha may hold them. Or one channel counts up as labels do, and the others, which number objects, divide it further.

@@ -47,7 +47,10 @@ std::vector<std::string> layers_in_files(const std::vector<Surveyed>& cases, con
   if (names.empty() || (kinds.empty() && !all_have_all)) names = kinds;
   if (names.empty()) {
     findings.notes.emplace_back("a case's mask files are merged; data.task: instances would keep them apart");
-    if (config.data.classes.empty() && !config.data.threshold) findings.advice.push_back(objects);
+    const auto several =
+        std::ranges::count_if(cases, [](const Surveyed& each) { return each.files.targets.size() > 1; });
+    if (2 * several > std::ssize(cases) && config.data.classes.empty() && !config.data.threshold)
+      findings.advice.push_back(objects);
     return {};
   }
   if (!kinds.empty() && cases.size() > 1 && config.data.classes.empty() && !config.data.threshold) return names;

@@ -104,16 +104,21 @@ void add_sources(const fs::path& place, const std::vector<fs::path>& files, std:
     ++in_folders[name];
     folders.insert(file.parent_path());
   }
-  for (const std::string& end : ends.size() <= kMostFileKinds ? ends : std::set<std::string>())
+  for (std::string end : ends.size() <= kMostFileKinds ? ends : std::set<std::string>()) {
+    // "_mask_1.png" holds more of what "_mask.png" does.
+    const auto is_alike = [&](const std::string& other) { return without_numbers(other) == without_numbers(end); };
+    if (std::ranges::count_if(ends, is_alike) > 1) end = end.substr(0, end.find_first_of("_-. 0123456789", 2)) + "*";
     targets.push_back({{place / ("{id}" + end)}, split | (roles_in(end) & kTargetRoles)});
+  }
   if (are_targets || !place.string().ends_with('*')) return;
   if (ends.empty() && files.size() == folders.size()) images.push_back({{fs::path(by_case) / "*"}, roles});
   if (in_folders.size() > kMostFileKinds) return;
   Source channels{{}, roles};
   for (const auto& [name, count] : in_folders) {
+    if ((roles_in(name) & kUnusedRole) != 0) continue;
     if (const unsigned own = roles_in(name) & kTargetRoles) {
       targets.insert(targets.begin(), {{fs::path(by_case) / name}, split | own});
-    } else if (count == folders.size()) {
+    } else if (2 * count > folders.size()) {
       channels.paths.push_back(fs::path(by_case) / name);
     }
   }
@@ -134,7 +139,7 @@ struct Layout {
     for (const fs::path& path : folders.images) paths.push_back(yaml_text(path.string()));
     return {{{key + ".images", paths.size() == 1 ? paths[0] : "[" + join(paths, ", ") + "]"},
              {key + ".targets", yaml_text(folders.targets.string())}},
-            fmt::format("these {} cases are meant", cases)};
+            fmt::format("these {} cases are meant{}", cases, paths.size() > 1 ? ", with a channel from each" : "")};
   }
   /// What a layout for validation shares with the one for training.
   std::vector<std::string> words(const fs::path& root) const {
@@ -200,11 +205,45 @@ std::vector<Layout> distinct(std::vector<Layout> layouts, const std::function<in
     };
     if (layout.cases > 0 && std::ranges::none_of(kept, is_same)) kept.push_back(std::move(layout));
   }
+  // Of two sets side by side, each has its own targets.
+  const auto closeness = [](const Layout& layout) {
+    const std::string &image = layout.images.begin()->native(), &target = layout.targets.begin()->native();
+    const auto [own, other] = std::ranges::mismatch(image, target);
+    const auto is_gap = [](char c) { return c == '/' || c == '_' || c == '-'; };
+    return std::count_if(image.begin(), own, is_gap) + (is_gap(*own) && is_gap(*other) ? 1 : 0);
+  };
+  const std::vector<Layout> all = kept;
+  std::erase_if(kept, [&](const Layout& layout) {
+    return std::ranges::any_of(all, [&](const Layout& other) {
+      return other.cases >= layout.cases && closeness(other) > closeness(layout) && meet(other.images, layout.images);
+    });
+  });
   size_t most = 0;
   for (const Layout& layout : kept) most = std::max(most, layout.cases);
   std::erase_if(kept, [&](const Layout& layout) { return 4 * layout.cases < most; });
   std::ranges::stable_sort(kept, {}, unfit);
   return kept;
+}
+
+/// Further readings of the likeliest layout: with its rivals as channels or classes, or without doubtful channels.
+std::vector<Layout> variants_of(const std::vector<Layout>& rivals) {
+  const Layout& best = rivals[0];
+  Layout channels = best, classes = best, named = best;
+  for (const Layout& other : std::span(rivals).subspan(1)) {
+    const fs::path parent = best.folders.targets.parent_path();
+    if (other.targets == best.targets) channels.folders.images.push_back(other.folders.images[0]);
+    if (other.images == best.images && other.folders.targets.parent_path() == parent &&
+        (roles_in(parent.filename()) & kMaskRole) != 0)
+      classes.folders.targets = parent / "*/{id}";
+  }
+  std::erase_if(named.folders.images,
+                [](const fs::path& path) { return (roles_in(path.filename()) & kImageRole) == 0; });
+  std::vector<Layout> variants = {channels, classes, named};
+  std::erase_if(variants, [&](const Layout& one) {
+    return one.folders.images.empty() ||
+           (one.folders.images == best.folders.images && one.folders.targets == best.folders.targets);
+  });
+  return variants;
 }
 
 }  // namespace
@@ -223,8 +262,8 @@ Question find_layout(const fs::path& root, const Folders& given, ImageTaskKind t
   const std::vector<Layout> tried = layouts_for(kTrainRole, root, places, given, masks),
                             layouts = distinct(tried, unfit);
   if (layouts.empty()) {
-    const auto shared =
-        std::ranges::find_if(tried, [](const Layout& one) { return one.folders.images[0] == one.folders.targets; });
+    auto shared = std::ranges::find_if(tried, [](const Layout& one) { return (one.target_roles & kTargetRoles) != 0; });
+    if (shared == tried.end()) shared = tried.begin();
     fail<InputError>(
         "{}: no images pair with targets there, in folders with usual names such as images and masks. Add "
         "data.train.images=FOLDER and data.train.targets=FOLDER, or patterns with {{id}}{}",
@@ -234,33 +273,49 @@ Question find_layout(const fs::path& root, const Folders& given, ImageTaskKind t
   const Layout& best = layouts[0];
   Question question{"found by name", {}, true};
   Files explained;
+  const auto explain = [&](const Layout& layout) {
+    for (const Files* files : {&layout.images, &layout.targets}) explained.insert(files->begin(), files->end());
+  };
+  std::vector<Layout> rivals;
   for (const Layout& layout : layouts) {
-    const bool is_rival =
-        unfit(layout) == unfit(best) || (!meet(layout.images, best.images) && !meet(layout.targets, best.targets));
-    explained.insert(layout.images.begin(), layout.images.end());
-    explained.insert(layout.targets.begin(), layout.targets.end());
-    if (!is_rival) {
-      const bool by_targets = meet(layout.images, best.images);
+    explain(layout);
+    const bool shares_images = meet(layout.images, best.images);
+    if (unfit(layout) == unfit(best) || (!shares_images && !meet(layout.targets, best.targets))) {
+      rivals.push_back(layout);
+    } else {
       findings.notes.push_back(fmt::format("{} is not used; to use it, give {}",
-                                           (by_targets ? layout.folders.targets : layout.folders.images[0]).string(),
+                                           (shares_images ? layout.folders.targets : layout.folders.images[0]).string(),
                                            layout.as_answer("data.train").arguments()));
-      continue;
     }
+  }
+  if (given.images.empty() && given.targets.empty()) std::ranges::copy(variants_of(rivals), std::back_inserter(rivals));
+  const std::vector<Layout> for_validation = layouts_for(kValRole, root, places, {}, masks);
+  for (const Layout& layout : rivals) {
     Answer& answer = question.answers.emplace_back(layout.as_answer("data.train"));
-    for (const Layout& val : layouts_for(kValRole, root, places, {}, masks)) {
-      if (val.cases == 0 || val.words(root) != layout.words(root) || answer.settings.size() > 2) continue;
-      std::ranges::copy(val.as_answer("data.val").settings, std::back_inserter(answer.settings));
-    }
+    const auto val = std::ranges::find_if(
+        for_validation, [&](const Layout& one) { return one.cases > 0 && one.words(root) == layout.words(root); });
+    if (val == for_validation.end()) continue;
+    std::ranges::copy(val->as_answer("data.val").settings, std::back_inserter(answer.settings));
+    explain(*val);
   }
-  std::vector<fs::path> left;
+  std::vector<fs::path> left, set_aside, tests;
   for (const auto& [place, files] : places) {
-    if (is_for(roles_of_place(place), kTrainRole))
-      std::ranges::copy_if(files, std::back_inserter(left),
-                           [&](const fs::path& file) { return !explained.contains(file); });
+    std::ranges::copy_if(files, std::back_inserter(is_for(roles_of_place(place), kTrainRole) ? left : set_aside),
+                         [&](const fs::path& file) { return !explained.contains(file); });
   }
+  if (!set_aside.empty())
+    findings.notes.push_back("folders named as tests, validation or results are left aside, with " +
+                             count_and_name(set_aside, "image"));
+  std::ranges::copy_if(best.images, std::back_inserter(tests),
+                       [](const fs::path& file) { return (roles_in(file.filename()) & kUnusedRole) != 0; });
   std::ranges::sort(left);
   if (question.answers.size() > 1) {
     question = {fmt::format("{}: its files pair in {} ways", root.string(), question.answers.size()), question.answers};
+  } else if (!tests.empty() && tests.size() < best.images.size()) {
+    question = {fmt::format("{}: its training images include {}, which are named as tests; patterns such as "
+                            "train_{{id}}.png would leave them out",
+                            root.string(), count_and_name(tests, "file")),
+                question.answers};
   } else if (left.size() > best.files() && best.problems.empty()) {
     question = {fmt::format("{}: only {} files pair as images and targets, which leaves {}", root.string(),
                             best.files(), count_and_name(left, "image")),
