@@ -44,7 +44,13 @@ std::vector<std::string> layers_in_files(const std::vector<Surveyed>& cases, con
   const Answer objects{{{"data.task", "instances"}}, "each file is one object, to be found by itself"};
   const bool all_have_all =
       std::ranges::all_of(cases, [&](const Surveyed& each) { return each.files.target_names.size() == names.size(); });
-  if (names.empty() || (kinds.empty() && !all_have_all)) names = kinds;
+  const auto mixes_kinds = [](const Surveyed& each) {
+    const std::vector<std::string>& own = each.files.target_names;
+    return std::ranges::any_of(
+        own, [&](const std::string& name) { return without_numbers(name) != without_numbers(own[0]); });
+  };
+  if (names.empty()) names = kinds;
+  if (!all_have_all && std::ranges::none_of(cases, mixes_kinds)) names.clear();
   if (names.empty()) {
     findings.notes.emplace_back("a case's mask files are merged; data.task: instances would keep them apart");
     const auto several =
