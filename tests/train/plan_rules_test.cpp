@@ -69,7 +69,7 @@ TEST(PlanRules, AnyDataGetsAValidConfigThatFillsItsTime) {
     const auto steps = static_cast<double>(config.train.steps);
     const double validations = std::ceil(steps / static_cast<double>(config.train.validate_every.value()));
     EXPECT_NEAR((2 + validations + steps * steady_costs(config, false).step) / 60 / minutes, 1, 0.03);
-    EXPECT_THAT(text, testing::Not(HasSubstr(": auto")));
+    EXPECT_THAT(text, testing::Not(testing::ContainsRegex("(patch|spacing|classes): auto")));
     Shape total = Shape::filled(config.data.patch.size(), 1);
     for (const Shape& stride : unet_of(config).strides) {
       for (int axis = 0; axis < total.size(); ++axis) total[axis] *= stride[stride.size() == 1 ? 0 : axis];

@@ -162,7 +162,8 @@ TEST_F(Scoring, APredictionCannotHideItsMistakes) {
 
   guess = row_of({0, 1, 200});
   guess.nodata = 200;
-  add("a.png", guess, row_of({0, 1, 1}));
+  fs::remove(root / "guess/a.png");
+  write_image(at("guess/a.tif"), guess);
   const json holed = json_of(kScore);
   EXPECT_EQ(holed.at("recall"), 0.5);
   EXPECT_THAT(holed.at("warnings").at(0).get<std::string>(), HasSubstr("count as missed"));
@@ -179,7 +180,7 @@ TEST_F(Scoring, CsvKeepsNamesAsTextAndReplacesNoOtherFile) {
   EXPECT_THAT(read_file(root / "out/a.csv"),
               AllOf(testing::StartsWith("name,class,dice,iou,precision,recall,hd95,surface_dice,true_volume,"),
                     HasSubstr("\n\"'=A1,x\",\"'@cell\",1,1,1,1,0,1,1,1,pixel,0,0\n")));
-  EXPECT_THAT(refusal(kScore + Strings{"--csv", "config.yaml"}), HasSubstr("would replace"));
+  EXPECT_THAT(refusal(kScore + Strings{"--csv", "config.yaml"}), HasSubstr("exists, and is kept"));
 }
 
 TEST_F(Scoring, APluginsScoreReachesEveryOutput) {

@@ -76,6 +76,7 @@ ClassMap relate_classes(const std::vector<Surveyed>& targets, const Predictions&
   ClassMap map =
       truth.threshold ? with_own_threshold(truth, predictions, findings) : by_color(truth, predictions).value_or(truth);
   const std::vector<MaskValue> others = unplaced(predictions, map), usual_marks = {1, 255, 65535};
+  const bool may_be_no_data = !are_empty && std::ranges::count(others, MaskValue(255)) > 0;
   const auto has_one_mark = [](const MaskCensus& each) { return each.counts.size() - each.counts.count(0) <= 1; };
   const auto is_predicted = [&](const ClassEntry& entry) {
     return std::ranges::any_of(predictions,
@@ -87,7 +88,7 @@ ClassMap relate_classes(const std::vector<Surveyed>& targets, const Predictions&
     findings.notes.push_back(
         fmt::format("the predictions' {} is taken for the targets' {}", listed(others), listed(map.classes[1].values)));
     map.classes[1].values.insert(map.classes[1].values.end(), others.begin(), others.end());
-  } else if (!others.empty() && config.data.classes.empty() && !map.overlap &&
+  } else if (!others.empty() && config.data.classes.empty() && !map.overlap && !may_be_no_data &&
              (are_empty || (std::ssize(others) < truth.size() && std::ranges::all_of(truth.classes, is_predicted)))) {
     for (const MaskValue& value : others) {
       truth.classes.push_back({value, "value " + to_string(value)});
