@@ -30,7 +30,7 @@ std::vector<std::string> bits_on(const Device& device, const Computation& comput
   for (const Tensor& result : compute(device)) {
     std::vector<double> values = result.defined() ? result.to(Device{}).to_vector<double>() : std::vector<double>();
     for (double *value = values.data(), *end = value + values.size(); value < end; ++value)
-      *value = numeric::is_nan(*value) ? NAN : *value;
+      *value = std::isnan(*value) ? NAN : *value;
     all.emplace_back(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
   }
   return all;

@@ -7,6 +7,8 @@
 #include <tapeline/run_folder.h>
 #include <unistd.h>
 
+#include "train/run/open_files.h"
+
 namespace tapeline {
 namespace {
 
