@@ -54,9 +54,9 @@ TEST_F(XlaTraining, RunsOneExecutableAStepAndKeepsTheWeightsOnTheDevice) {
     EXPECT_EQ(after.compilations, before.compilations);
     EXPECT_EQ(after.executions, before.executions + 1);
     EXPECT_GT(after.donations - before.donations, 2 * weights);
-    // Up go the images, the labels and the step's numbers, and down come the loss and the fingerprint.
+    // Up go the images, the labels and the step's numbers, and down come the loss, its terms and the fingerprint.
     EXPECT_LT(after.uploaded_elements - before.uploaded_elements, 2 * 4 * 16 * 16 + 1000);
-    EXPECT_LE(after.downloaded_bytes - before.downloaded_bytes, 12 + 16 * std::ssize(state));
+    EXPECT_LE(after.downloaded_bytes - before.downloaded_bytes, 20 + 16 * std::ssize(state));
   }
 }
 
@@ -86,7 +86,7 @@ TEST_F(XlaTraining, FollowsTheCpuWithXlasDefaultFlags) {
 TEST_F(XlaTraining, PassesTheSelftest) {
   const Exit exit = command({"selftest", "--device", "xla", "--only", "op relu"});
   EXPECT_EQ(exit.status, 0) << exit.err;
-  EXPECT_EQ(exit.out, "1 of 1 checks passed on xla:0\n");
+  EXPECT_EQ(exit.out, "2 of 2 checks passed on xla:0\n");  // relu and relu6.
 }
 
 }  // namespace
