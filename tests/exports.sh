@@ -1,9 +1,10 @@
 # Fails if the library exports a function or class that no public header names, or a public header hides its own.
 set -euo pipefail
 cd "$1"
-headers=(*/include/tapeline/*.h)
+headers=({*,train/imaging}/include/tapeline/*.h)
 status=0
-for header in $(grep -l '^namespace tapeline' "${headers[@]}"); do
+# primitive.h has no symbol, and NVRTC reads it too.
+for header in $(grep -l '^namespace tapeline' "${headers[@]}" | grep -v /primitive.h); do
   grep -q '^#pragma GCC visibility push(default)' "$header" || { echo "$header exports nothing" && status=1; }
 done
 

@@ -11,6 +11,10 @@
 #include <any>
 #include <span>
 
+namespace tapeline {
+class Job;  // Declared here, so that it stays hidden.
+}
+
 #pragma GCC visibility push(default)
 
 namespace tapeline {
@@ -182,8 +186,8 @@ class Task {
 
   // Few tasks need the rest.
 
-  /// Whether `loss` is replayable, in the words of <tapeline/capture.h>, and does not use the step's number. The trainer
-  /// may then stop calling it.
+  /// Whether `loss` is replayable, in the words of <tapeline/capture.h>, and does not use the step's number. The
+  /// trainer may then stop calling it.
   virtual bool replayable() const { return false; }
   /// Declares keys of any form, in any section that the trainer does not have. By default they are `options` and
   /// `data.val`. `written` is the whole config as it was given, for keys whose form decides which others there are.
