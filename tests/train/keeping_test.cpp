@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "tests/train/project.h"
-#include "train/imaging/predict/model_file.h"
+#include "train/imaging/predict/ensemble.h"
 
 namespace tapeline {
 namespace {
@@ -140,8 +140,8 @@ TEST_F(Truth, VerifyJudgesEveryFileOfTensors) {
   EXPECT_EQ(verify_run(folder).difference, "");
 
   LoadedModel best = load_model(folder / "best.safetensors");
-  best.description.options.set("upsample", "nearest");
-  save_model(folder / "best.safetensors", best.description, best.model->state_dict());
+  best.saved.options.set("upsample", "nearest");
+  save_model(folder / "best.safetensors", best.saved, best.model->state_dict());
   EXPECT_THAT(verify_run(folder).difference, HasSubstr("best.safetensors describes another model"));
 }
 

@@ -8,7 +8,7 @@
 
 #include "tests/train/project.h"
 #include "train/imaging/data/split.h"
-#include "train/imaging/predict/model_file.h"
+#include "train/imaging/predict/ensemble.h"
 
 namespace tapeline {
 namespace {
@@ -181,7 +181,7 @@ TEST_F(Studies, AverageFoldsOfOtherSpacingsOnTheFilesGrid) {
     write_image(at(fmt::format("masks/{}.png", index)), mask);
   }
   study("study", {"data.spacing=auto"});
-  const auto spacing = [&](const char* file) { return load_model(root / file).description.data.steps.spacing.target; };
+  const auto spacing = [&](const char* file) { return load_model(root / file).data.steps.spacing.target; };
   ASSERT_NE(spacing("study/fold0/best.safetensors"), spacing("study/fold1/best.safetensors"));
   const auto probabilities = [&](const char* model) {
     return Predictor(root / model, {.probabilities = true}).predict(root / "images/0.nrrd").probabilities.values;

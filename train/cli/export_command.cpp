@@ -13,7 +13,6 @@
 #include "train/export/onnx_module.h"
 #include "train/imaging/predict/ensemble.h"
 #include "train/imaging/predict/inference.h"
-#include "train/imaging/predict/model_file.h"
 
 namespace tapeline::cli {
 namespace {
@@ -66,7 +65,7 @@ int export_command(Arguments& arguments) {
   std::vector<LoadedModel> loaded;
   for (const fs::path& file : files) {
     const LoadedModel& each = loaded.emplace_back(load_model(file));
-    request.members.push_back({each.model.get(), each.description.data});
+    request.members.push_back({each.model.get(), each.data});
   }
   const DataSpec& spec = request.members[0].data;
   if (spec.enlargement > 1) fail<InputError>("{} cannot be exported: it enlarges its input", model);

@@ -14,7 +14,7 @@ find_library(NIFTI_LIBRARY nifti2 REQUIRED)
 find_library(TEEM_LIBRARY teem REQUIRED)
 
 tapeline_add_sources()
-tapeline_compile_cheaply(-O0 config/*.cpp data/data_spec_text.cpp images/tiff_description.cpp predict/model_file.cpp
+tapeline_compile_cheaply(-O0 config/*.cpp data/data_spec_text.cpp images/tiff_description.cpp
   plan/*rules.cpp data/dataset_json.cpp report/score_files.cpp)
 target_include_directories(tapeline_imaging_objects SYSTEM PRIVATE ${NIFTI_INCLUDE_DIR} ${CURL_INCLUDE_DIRS})
 target_link_libraries(tapeline_imaging_objects PRIVATE PkgConfig::MD PkgConfig::SPNG PkgConfig::STB PkgConfig::XXHASH

@@ -7,7 +7,6 @@
 
 #include "train/imaging/data/rows.h"
 #include "train/imaging/predict/inference.h"
-#include "train/imaging/predict/model_file.h"
 
 namespace tapeline {
 namespace {
@@ -19,7 +18,7 @@ LoadedModel load_to_device(const fs::path& file, const Device& device) {
   LoadedModel loaded = load_model(file);
   loaded.model->to(device);
   // Also for an earlier release's model. One that enlarges is meant for pixels of any size.
-  loaded.description.data.steps.spacing.adapts = loaded.description.data.enlargement == 1;
+  loaded.data.steps.spacing.adapts = loaded.data.enlargement == 1;
   return loaded;
 }
 
@@ -52,6 +51,24 @@ const char* disagreement(const DataSpec& a, const DataSpec& b) {
 
 }  // namespace
 
+DataSpec data_spec_in(const std::map<std::string, std::string>& metadata) {
+  if (!metadata.contains(kDataKey)) fail<InputError>("was not trained by an imaging task, so it takes no images");
+  return DataSpec::from_text(metadata.at(kDataKey));
+}
+
+LoadedModel load_model(const fs::path& file) {
+  LoadedModel loaded{open_model(file)};
+  naming(file, [&] {
+    const DataSpec& data = loaded.data = data_spec_in(loaded.saved.metadata);
+    const Options& options = loaded.saved.options;
+    if (options.number("dims") != data.dims || options.number("in_channels") != static_cast<double>(data.in_channels) ||
+        options.number("out_channels") != static_cast<double>(data.out_channels())) {
+      fail<InputError>("its descriptions of the model and of the data disagree");
+    }
+  });
+  return loaded;
+}
+
 std::vector<fs::path> model_files(const fs::path& model) {
   if (!fs::is_directory(model)) return {model};
   std::vector<fs::path> files;
@@ -72,7 +89,7 @@ struct Ensemble::Member {
           return options;
         }()) {}
 
-  const DataSpec& spec() const { return loaded.description.data; }
+  const DataSpec& spec() const { return loaded.data; }
 
   LoadedModel loaded;
   Inference inference;
@@ -159,7 +176,7 @@ ModelCase Ensemble::read(const CaseFiles& files, bool keep_original, Purpose pur
 }
 
 EngineSettings Ensemble::settings_for(const Member& member) const {
-  return {fusion(), deterministic() && member.loaded.description.deterministic, options_.portable_bits};
+  return {fusion(), deterministic() && member.loaded.saved.deterministic, options_.portable_bits};
 }
 
 int64_t Ensemble::spare_bytes(const ModelPass& input) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tapeline/model_file.h>
 #include <tapeline/predictor.h>
 
 #include "train/imaging/tasks/task.h"
@@ -31,6 +32,14 @@ struct ModelCase {
 inline std::string pass_name(const std::string& name, const ModelCase& input, size_t pass) {
   return input.passes.size() == 1 ? name : fmt::format("{}, time point {}", name, pass);
 }
+
+/// A model on the CPU, with what it takes and gives.
+struct LoadedModel : OpenedModel {
+  DataSpec data;
+};
+/// Both throw InputError for a model that takes no images.
+DataSpec data_spec_in(const std::map<std::string, std::string>& metadata);
+LoadedModel load_model(const std::filesystem::path& file);
 
 /// The model file itself, a run's preferred one, or those of a study's folds, which must all be finished.
 std::vector<std::filesystem::path> model_files(const std::filesystem::path& model);

@@ -5,8 +5,8 @@
 #include <tapeline/pretrained.h>
 #include <tapeline/text.h>
 
+#include "train/imaging/predict/ensemble.h"
 #include "train/imaging/predict/evaluation.h"
-#include "train/imaging/predict/model_file.h"
 #include "train/imaging/weights/hub.h"
 
 namespace tapeline {

@@ -7,7 +7,7 @@
 #include "train/imaging/data/fit_steps.h"
 #include "train/imaging/data/patch_axes.h"
 #include "train/imaging/data/sampler.h"
-#include "train/imaging/predict/model_file.h"
+#include "train/imaging/predict/ensemble.h"
 #include "train/imaging/tasks/scorer.h"
 #include "train/imaging/training/fine_tuning.h"
 
