@@ -87,16 +87,16 @@ TEST_F(Preprocessing, AnyAffineSpacingAndAxisOrderGoesThroughTheStepsAndBack) {
       const DataFile& file = dataset.files(Split::Train)[index];
       const Image original = read_image(file.images[0], {3});
       const auto example = dataset.example(Split::Train, index);
-      const Route& route = example->route;
-      const Image back = route.restored(example->image);
+      const AppliedSteps& applied = example->applied;
+      const Image back = applied.restored(example->image);
       ASSERT_EQ(example->image.size, file.size);
       ASSERT_EQ(back.size, original.size);
       ASSERT_EQ(grid_of(back).steps, grid_of(original).steps);
       // Interpolation keeps a ramp, but for a part of a voxel at the border. A voxel out of place would be off by more.
       ASSERT_THAT(back.values, Pointwise(FloatNear(resamples ? 0.3F * 73 : 1e-3F), original.values));
       std::vector<int16_t> labels = example->labels;
-      resample(labels, route.resampled, route.turned);
-      route.turn.inverse().apply(labels, route.turned);
+      resample(labels, applied.resampled, applied.turned);
+      applied.turn.inverse().apply(labels, applied.turned);
       ASSERT_EQ(labels, dataset.read_example(file).labels);
     }
   }
@@ -125,7 +125,7 @@ TEST_F(Preprocessing, SingleSlicesEitherSideOf45DegreesKeepTheirAxes) {
 
 TEST_F(Preprocessing, ThickSlicesShareOneAxisAndOneOrientationStaysRas) {
   add_volume("sagittal", {3, 6, 6}, affine_of({4, 1, 1}));
-  EXPECT_EQ(open({"model.dims=3"}).example(Split::Train, 0)->route.turn, Turn());
+  EXPECT_EQ(open({"model.dims=3"}).example(Split::Train, 0)->applied.turn, Turn());
   EXPECT_EQ(open({"data.slices=true"}).summary().median, Shape({3, 6, 6}));
   add_volume("axial", {6, 6, 3}, affine_of({1, 1, 4}));
   add_volume("coronal", {6, 3, 6}, affine_of({1, 4, 1}));

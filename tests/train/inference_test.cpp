@@ -23,7 +23,8 @@ TEST(Scores, CountFalsePositivesAndLeaveOutBothEmpty) {
     Scorer scorer(spec, {}, false);
     char name = 'a';
     for (const auto& [truth, predicted] : cases)
-      scorer.add({name++}, {.labels = predicted}, {.labels = truth, .route = Route::unchanged({1, std::ssize(truth)})});
+      scorer.add({name++}, {.labels = predicted},
+                 {.labels = truth, .applied = AppliedSteps::unchanged({1, std::ssize(truth)})});
     return scorer.finish(Monitor::silent());
   };
   const Evaluation evaluation =

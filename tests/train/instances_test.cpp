@@ -96,14 +96,14 @@ TEST(InstanceShapes, EachFrameOfATimeSeriesHasItsOwnObjects) {
   geometry->time_points = 2;
   const Image ids{{2, 1, 4}, 1, {5, 0, 0, 7, 5, 0, 0, 7}, SampleType::UInt8, {}, {.geometry = geometry}};
   const TaskDefinition& task = task_definition(ImageTaskKind::Instances);
-  Example example{.route = Route::unchanged(ids.size)};
-  example.route.source = ids.source;
+  Example example{.applied = AppliedSteps::unchanged(ids.size)};
+  example.applied.source = ids.source;
   task.encode(ids, {}, example);
   const std::vector<int32_t> truth = example.objects;
   EXPECT_THAT(truth, ElementsAre(1, 0, 0, 2, 3, 0, 0, 4));
   task.prepare(example);
   ModelOutput output{example.labels};
-  task.complete(output, {.steps = {.slices = true}}, example.route);
+  task.complete(output, {.steps = {.slices = true}}, example.applied);
   EXPECT_EQ(output.objects, truth);
 }
 
@@ -191,9 +191,9 @@ TEST_F(Instances, CoresStayApartUnderWarpsAndResampling) {
   const AugmentConfig augment{.flip = true, .rotate90 = true, .rotate = 10, .scale = 0.2, .elastic = 0.5};
   for (const Extents& size : {Extents{14, 32, 44}, Extents{9, 21, 29}, Extents{20, 46, 63}}) {
     auto [image, ids] = make_cluster({14, 32, 44}, 0);
-    Example example{.route = Route::unchanged(image.size)};
-    example.route.resampled = size;
-    example.route.to_model(image.values);
+    Example example{.applied = AppliedSteps::unchanged(image.size)};
+    example.applied.resampled = size;
+    example.applied.to_model(image.values);
     example.image = {{size[0], size[1], size[2]}, 1, image.values};
     task.encode(ids, {}, example);
     example.move_targets_to_model();
@@ -220,11 +220,11 @@ TEST_F(Instances, MoreThan65535ObjectsSurviveInAndOut) {
   write_image(root / "ids.tif", ids);
   const TaskDefinition& task = task_definition(ImageTaskKind::Instances);
   const DataSpec spec{.task = ImageTaskKind::Instances};
-  Example example{.route = Route::unchanged(ids.size)};
+  Example example{.applied = AppliedSteps::unchanged(ids.size)};
   task.encode(read_image(root / "ids.tif"), spec, example);
   task.prepare(example);
   ModelOutput output{example.labels};
-  task.complete(output, spec, example.route);
+  task.complete(output, spec, example.applied);
   const Image result = task.result(output, spec, example);
   ASSERT_EQ(result_extension(result), ".tif");
   write_image(root / "result.tif", result);

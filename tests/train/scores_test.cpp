@@ -121,7 +121,7 @@ TEST(Objects, MatchOnlyAboveEachThresholdWhateverTheirIds) {
   EXPECT_FALSE(object_scores(count_objects(none, none))[0].value);
   Scorer scorer({.task = ImageTaskKind::Instances}, {}, false);
   for (const auto& [found, wanted] : {std::pair(guess, truth), {one, one}, {none, none}})
-    scorer.add("", {.objects = found}, {.route = Route::unchanged({1, std::ssize(found)}), .objects = wanted});
+    scorer.add("", {.objects = found}, {.applied = AppliedSteps::unchanged({1, std::ssize(found)}), .objects = wanted});
   EXPECT_EQ(scorer.finish(Monitor::silent()).score, 6.0 / 9);
 }
 

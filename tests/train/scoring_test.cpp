@@ -231,9 +231,10 @@ TEST_F(Scoring, EvalMarksTheCasesThatChoseTheCheckpoint) {
 
 TEST(ErrorPictures, TellMissedFromSpuriousAndConfused) {
   const DataSpec spec{.classes = {{{int64_t{0}}, {int64_t{1}}, {int64_t{2}}}}};
-  Example example{
-      .image = row_of({0, 0, 0, 0, 0}), .labels = {1, 0, 1, 1, kIgnoredLabel}, .route = Route::unchanged({1, 5})};
-  example.route.scaling = {{0}, {1}};
+  Example example{.image = row_of({0, 0, 0, 0, 0}),
+                  .labels = {1, 0, 1, 1, kIgnoredLabel},
+                  .applied = AppliedSteps::unchanged({1, 5})};
+  example.applied.scaling = {{0}, {1}};
   ModelOutput output{.labels = {0, 1, 2, 1, 1}};
   std::vector<float> expected;
   for (const Color& color : kErrorColors) expected.insert(expected.end(), color.begin(), color.end());

@@ -35,7 +35,7 @@ DataSpec regression_spec(int dims) {
 
 /// The model's own outputs for an image that takes no step.
 std::vector<float> outputs_of(Model& model, const Image& image, const PredictOptions& options = {}) {
-  const Example input{.image = image, .route = Route::unchanged(image.size)};
+  const Example input{.image = image, .applied = AppliedSteps::unchanged(image.size)};
   return Inference(model, regression_spec(image.size.size()), options).run(input).values;
 }
 
@@ -126,7 +126,7 @@ TEST(Tiles, OfAModelThatEnlargesAreThoseOfItsOutput) {
   EXPECT_EQ(grid_of(image).spacing(), (Grid::Vector{1, 1.5, 1}));
   EXPECT_EQ(grid_of(image).origin, (Grid::Vector{9.5, 19.25, 0}));
   const ModelOutput output = Inference(model, regression_spec(2).with_patch({8, 8}, {90, 102}, 2), {.tile = {30}})
-                                 .run({.image = image, .route = Route::unchanged({90, 102})});
+                                 .run({.image = image, .applied = AppliedSteps::unchanged({90, 102})});
   EXPECT_THAT(output.values, Pointwise(FloatNear(1e-3), image.values));
 }
 
@@ -134,8 +134,8 @@ TEST(Frames, RunInBatchesWithinTheLimitAndKeepTheirBits) {
   const auto model = models().at("unet")(
       {{"dims", 2}, {"in_channels", 1}, {"out_channels", 1}, {"channels", Shape{8, 8}}, {"norm", "instance"}});
   model->eval();
-  Example stack{.image = make_ball({7, 21, 27}, 0).first, .route = Route::unchanged({7, 30, 20})};
-  stack.route.resampled = {7, 21, 27};
+  Example stack{.image = make_ball({7, 21, 27}, 0).first, .applied = AppliedSteps::unchanged({7, 30, 20})};
+  stack.applied.resampled = {7, 21, 27};
   const auto run = [&](int64_t frames_that_fit, int expected_passes) {
     int passes = 0;
     const ModelOutput output =
@@ -152,8 +152,8 @@ TEST(Tiles, GiveTheSameBitsOnAnyThreadCount) {
   const auto model = models().at("unet")(
       {{"dims", 2}, {"in_channels", 1}, {"out_channels", 3}, {"channels", Shape{4, 4}}, {"norm", "batch"}});
   model->eval();
-  Example input{.image = make_ball({310, 290}, 0).first, .route = Route::unchanged({401, 333})};
-  input.route.resampled = {1, 310, 290};
+  Example input{.image = make_ball({310, 290}, 0).first, .applied = AppliedSteps::unchanged({401, 333})};
+  input.applied.resampled = {1, 310, 290};
   DataSpec spec = segmentation_spec(3);
   spec.in_channels = 1;
   const int before = thread_count();
@@ -171,7 +171,7 @@ TEST(Tiles, GiveTheSameBitsOnAnyThreadCount) {
 
 TEST(Tiles, ReportAnOutputThatIsNotFinite) {
   Blur blur(2, 1);
-  Example input{.image = make_ball({200, 201}, 0).first, .route = Route::unchanged({200, 201})};
+  Example input{.image = make_ball({200, 201}, 0).first, .applied = AppliedSteps::unchanged({200, 201})};
   Inference inference(blur, regression_spec(2), {.tile = {128}});
   EXPECT_TRUE(inference.run(input).finite);
   input.image.values.back() = INFINITY;
@@ -256,13 +256,13 @@ TEST(Tiles, DoNotMoveWithFusionAndTheirPlansKeepToTheLimit) {
   for (const char* norm : {"batch", "instance"}) {
     const auto model = models().at("unet")({{"dims", 2}, {"in_channels", 1}, {"out_channels", 1}, {"norm", norm}});
     model->eval();
-    const Route route = Route::unchanged({900, 700});
+    const AppliedSteps applied = AppliedSteps::unchanged({900, 700});
     for (const int64_t mib : {16, 40, 100}) {
       std::vector<int64_t> work;
       for (const bool fused : {true, false}) {
         const EngineSettings settings({.enabled = fused}, true);
-        const Inference::Memory memory = Inference(*model, regression_spec(2), {.memory_mib = mib}).memory(route);
-        EXPECT_THAT(4 * route.size.product() + memory.answer + memory.work + memory.arena,
+        const Inference::Memory memory = Inference(*model, regression_spec(2), {.memory_mib = mib}).memory(applied);
+        EXPECT_THAT(4 * applied.size.product() + memory.answer + memory.work + memory.arena,
                     testing::AllOf(testing::Le(mib << 20), testing::Gt(mib << 18)))
             << norm << fused;
         work.push_back(memory.work);
@@ -277,7 +277,7 @@ TEST(Tiles, DoNotMoveForProbabilities) {
     using Blur::Blur;
     Tensor forward(const Tensor& x) override { return cat({Blur::forward(x), x}, 1); }
   } model(2, 3);
-  const Example input{.image = make_ball({400, 500}, 0).first, .route = Route::unchanged({400, 500})};
+  const Example input{.image = make_ball({400, 500}, 0).first, .applied = AppliedSteps::unchanged({400, 500})};
   Inference(model, segmentation_spec(2), {.memory_mib = 4}).run(input);
   const Shape tile = model.last_input;
   EXPECT_LT(tile.product(), 400 * 500);
@@ -300,7 +300,7 @@ TEST(Tiles, ShowANormTheExtentThatItSawInTraining) {
   const auto extent = [](const Shape& cases, const Shape& size, const PredictOptions& options) {
     OnlyNorm model;
     Inference(model, regression_spec(2).with_patch({32, 32}, cases), options)
-        .run({.image = make_ball(size, 0).first, .route = Route::unchanged(size)});
+        .run({.image = make_ball(size, 0).first, .applied = AppliedSteps::unchanged(size)});
     return model.last_input;
   };
   EXPECT_EQ(extent({200, 200}, {100, 90}, {}), (Shape{32, 32}));

@@ -33,7 +33,7 @@ Window place_window(const Example& example, const Shape& patch, const AugmentCon
   Window w{as_volume(example.image.size), as_volume(patch)};
   int64_t turns = augment.rotate90 ? random.below(4) : 0;
   // A quarter turn would stretch things whose pixels are not square.
-  const Point& lengths = example.route.proportions;
+  const Point& lengths = example.applied.proportions;
   if (std::max(lengths[1], lengths[2]) > 1.2 * std::min(lengths[1], lengths[2])) turns &= 2;
   if (turns > 0) {
     if (turns != 2) w.axis = {0, 2, 1};
@@ -188,8 +188,8 @@ bool draws_warp(const AugmentConfig& augment, RandomStream& random) {
 
 void warp_window(const Window& w, const Example& example, const AugmentConfig& augment, RandomStream& random,
                  const Patch& patch) {
-  const std::array<Point, 3> matrix = random_matrix(augment, patch.size.size(), example.route.proportions, random);
-  const Bend bend(w, patch.size.size(), example.route.proportions, augment.elastic, random);
+  const std::array<Point, 3> matrix = random_matrix(augment, patch.size.size(), example.applied.proportions, random);
+  const Bend bend(w, patch.size.size(), example.applied.proportions, augment.elastic, random);
   std::ranges::fill(patch.image, 0);
   std::ranges::fill(patch.labels, kIgnoredLabel);
   std::ranges::fill(patch.targets, 0);

@@ -76,9 +76,9 @@ void round_as_stored(std::span<float> values, SampleType type) {
 }
 
 void Example::move_targets_to_model() {
-  route.to_model(labels);
+  applied.to_model(labels);
   if (targets.empty()) return;
-  route.to_model(targets);
+  applied.to_model(targets);
   target_scaling.apply(targets, target_channels);
 }
 
@@ -127,9 +127,9 @@ Example DataSpec::make_example(RawCase raw, const CaseFiles& files, const TaskTa
   naming(files.images[0], [&] {
     fit_channels(example.image, in_channels);
     example.missing = missing_pixels(example.image);
-    example.route = steps.apply(example.image);
+    example.applied = steps.apply(example.image);
   });
-  example.target_scaling = target_scaling(*this, example.route.scaling);
+  example.target_scaling = target_scaling(*this, example.applied.scaling);
   return example;
 }
 

@@ -24,7 +24,7 @@ struct Example {
   int64_t target_channels = 0;
   /// Between the target files' units and those of the model's output for this image.
   Scaling target_scaling;
-  Route route;
+  AppliedSteps applied;
   /// On the file's grid: the pixels that have data in no channel. Empty if there are none.
   std::vector<bool> missing;
   /// Instances: on the file's grid, 0 for background, an id from 1 up, or kIgnoredLabel. `labels` then holds tags that

@@ -68,37 +68,39 @@ void measure_sizes(const std::vector<DataFile>& files, DataSummary& summary) {
   }
 }
 
-int64_t example_bytes(const DataSpec& spec, const Route& route, bool training) {
-  const int64_t ids = task_rules(spec.task).has_objects && !training ? 4 * pixels_of(route.turned) : 0;
-  return ids + pixels_of(route.resampled) * 4 * spec.in_channels +
-         pixels_of(training ? route.resampled : route.turned) * (spec.learns_labels() ? 2 : 4 * spec.target.channels);
+int64_t example_bytes(const DataSpec& spec, const AppliedSteps& applied, bool training) {
+  const int64_t ids = task_rules(spec.task).has_objects && !training ? 4 * pixels_of(applied.turned) : 0;
+  return ids + pixels_of(applied.resampled) * 4 * spec.in_channels +
+         pixels_of(training ? applied.resampled : applied.turned) *
+             (spec.learns_labels() ? 2 : 4 * spec.target.channels);
 }
 
 /// Beside the example: a decoder's own copy, the target as it was read, and a copy for a turn or a pass of resampling.
-int64_t decoding_bytes(const DataSpec& spec, const Surveyed& pair, const Route& route) {
-  const int64_t image = 4 * spec.in_channels * pixels_of(route.turned);
-  const int64_t copy = route.resampled != route.turned
-                           ? std::max(image, 4 * spec.in_channels * pixels_of(route.resampled))
-                       : route.turn != Turn() ? image
-                                              : 0;
+int64_t decoding_bytes(const DataSpec& spec, const Surveyed& pair, const AppliedSteps& applied) {
+  const int64_t image = 4 * spec.in_channels * pixels_of(applied.turned);
+  const int64_t copy = applied.resampled != applied.turned
+                           ? std::max(image, 4 * spec.in_channels * pixels_of(applied.resampled))
+                       : applied.turn != Turn() ? image
+                                                : 0;
   // Ids, depths and a second set of labels.
   const int64_t objects =
-      task_rules(spec.task).has_objects ? 10 * std::max(pixels_of(route.turned), pixels_of(route.resampled)) : 0;
+      task_rules(spec.task).has_objects ? 10 * std::max(pixels_of(applied.turned), pixels_of(applied.resampled)) : 0;
   return objects + std::max(pair.bytes / 4 + pair.bytes - 4 * pair.channels * pair.size.product(), copy);
 }
 
 /// Adds what a case's values do not tell. Where that is nothing, the digest is the same as in format 1.
-uint64_t digest_with_meaning(const Surveyed& pair, const Route& route) {
+uint64_t digest_with_meaning(const Surveyed& pair, const AppliedSteps& applied) {
   std::vector<int64_t> meaning;
   for (const auto& entry : pair.mask.counts) {
     const auto* index = std::get_if<int64_t>(&entry.first);
     if (index == nullptr || *index < 0 || *index >= std::ssize(pair.mask.palette)) continue;
     meaning.insert(meaning.end(), pair.mask.palette[*index].begin(), pair.mask.palette[*index].end());
   }
-  if (route.turn != Turn() || route.resampled != route.turned || route.proportions != Route().proportions) {
+  if (applied.turn != Turn() || applied.resampled != applied.turned ||
+      applied.proportions != AppliedSteps().proportions) {
     for (int i = 0; i < 3; ++i) {
-      meaning.insert(meaning.end(), {route.turn.axis[i], route.turn.reversed[i] ? 1 : 0, route.resampled[i],
-                                     static_cast<int64_t>(route.proportions[i] * 256)});
+      meaning.insert(meaning.end(), {applied.turn.axis[i], applied.turn.reversed[i] ? 1 : 0, applied.resampled[i],
+                                     static_cast<int64_t>(applied.proportions[i] * 256)});
     }
   }
   return meaning.empty() ? pair.digest : XXH64(meaning.data(), meaning.size() * sizeof(int64_t), pair.digest);
@@ -254,15 +256,15 @@ void Dataset::add_files(const std::vector<Surveyed>& pairs) {
   uint64_t digest = 0;
   summary_.class_pixels.resize(spec_.classes.size());
   for (const Surveyed& pair : pairs) {
-    const Route route = spec_.steps.plan(pair.pose);
-    const Shape size = Shape{route.resampled[0], route.resampled[1], route.resampled[2]}.from(
+    const AppliedSteps applied = spec_.steps.plan(pair.pose);
+    const Shape size = Shape{applied.resampled[0], applied.resampled[1], applied.resampled[2]}.from(
         spec_.dims == 3 || spec_.steps.slices ? 0 : 1);
-    const int64_t bytes = example_bytes(spec_, route, pair.training);
+    const int64_t bytes = example_bytes(spec_, applied, pair.training);
     files_[pair.training ? 0 : 1].push_back({pair.files, size, count_classes(pair, spec_.classes, summary_),
-                                             pair.scored_pixels > 0, pair.digest, route, bytes});
+                                             pair.scored_pixels > 0, pair.digest, applied, bytes});
     summary_.bytes += bytes;
-    decoding_bytes_ = std::max(decoding_bytes_, decoding_bytes(spec_, pair, route));
-    const uint64_t own = spec_.conventions.reads_meaning ? digest_with_meaning(pair, route) : pair.digest;
+    decoding_bytes_ = std::max(decoding_bytes_, decoding_bytes(spec_, pair, applied));
+    const uint64_t own = spec_.conventions.reads_meaning ? digest_with_meaning(pair, applied) : pair.digest;
     digest = XXH64(&own, sizeof own, digest + (pair.training ? 0 : 1));
   }
   summary_.digest = fmt::format("{:016x}", digest);
@@ -273,7 +275,8 @@ Example Dataset::read_example(const DataFile& file) const {
   RawCase raw = spec_.read_case(file);
   if (raw.digest == file.digest) {
     Example example = spec_.make_example(std::move(raw), file, *task_);
-    if (example.route.turn == file.route.turn && example.route.resampled == file.route.resampled) return example;
+    if (example.applied.turn == file.applied.turn && example.applied.resampled == file.applied.resampled)
+      return example;
   }
   fail<InputError>("{} or {} has changed since the run began", file.images[0].string(), file.targets[0].string());
 }

@@ -15,7 +15,7 @@ struct DataFile : CaseFiles {
   bool has_scored = true;
   uint64_t digest = 0;  ///< Of the decoded image and target.
   /// Without its source and scaling.
-  Route route;
+  AppliedSteps applied;
   /// What its example takes.
   int64_t bytes = 0;
 };

@@ -33,7 +33,7 @@ struct LabelledCases {
     for_each_in_parallel(cases.size(), readers, [&](size_t index) {
       RawCase raw = spec.read_case(cases[index]->files);
       fit_channels(raw.image, spec.in_channels);
-      Example truth{.target_channels = spec.target.channels, .route = Route::unchanged(raw.image.size)};
+      Example truth{.target_channels = spec.target.channels, .applied = AppliedSteps::unchanged(raw.image.size)};
       task.encode(std::move(raw.target), spec, truth);
       // The labels of objects only tell them from their neighbours.
       for (int16_t& label : truth.labels) label = task.has_objects ? std::min<int16_t>(label, 1) : label;

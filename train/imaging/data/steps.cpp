@@ -18,21 +18,21 @@ double degrees(double cosine) { return std::acos(std::clamp(cosine, -1.0, 1.0)) 
 
 }  // namespace
 
-Route Route::unchanged(const Shape& size) {
+AppliedSteps AppliedSteps::unchanged(const Shape& size) {
   return {.size = size, .turned = as_volume(size), .resampled = as_volume(size)};
 }
 
-void Route::to_model(std::vector<float>& values) const {
+void AppliedSteps::to_model(std::vector<float>& values) const {
   turn.apply(values, turn.inverse().reorder(turned));
   resample(values, turned, resampled);
 }
 
-void Route::to_model(std::vector<int16_t>& labels) const {
+void AppliedSteps::to_model(std::vector<int16_t>& labels) const {
   turn.apply(labels, turn.inverse().reorder(turned));
   resample(labels, turned, resampled);
 }
 
-Image Route::restored(Image image) const {
+Image AppliedSteps::restored(Image image) const {
   scaling.undo(image.values, image.channels);
   resample(image.values, resampled, turned);
   turn.inverse().apply(image.values, turned);
@@ -41,26 +41,26 @@ Image Route::restored(Image image) const {
   return image;
 }
 
-Route Steps::plan(const Pose& pose) const {
-  Route route{.turn = frame.turn_for(pose), .resampled = spacing.size_for(pose, frame)};
-  route.turned = route.turn.reorder(pose.size);
+AppliedSteps Steps::plan(const Pose& pose) const {
+  AppliedSteps applied{.turn = frame.turn_for(pose), .resampled = spacing.size_for(pose, frame)};
+  applied.turned = applied.turn.reorder(pose.size);
   const Spacing::Lengths lengths = spacing.change_for(pose, frame).second;
   for (size_t i = 0; i < lengths.size(); ++i) {
     // Rounded, so that the noise of an oblique header's last digits does not reach the warps.
-    route.proportions[3 - lengths.size() + i] = std::floor(lengths[i] / std::ranges::min(lengths) * 256 + 0.5) / 256;
+    applied.proportions[3 - lengths.size() + i] = std::floor(lengths[i] / std::ranges::min(lengths) * 256 + 0.5) / 256;
   }
-  return route;
+  return applied;
 }
 
-Route Steps::apply(Image& image) const {
-  Route route = plan(Pose::of(image));
-  route.size = image.size;
-  route.source = std::exchange(image.source, {});
-  route.to_model(image.values);
-  const auto& [depth, height, width] = route.resampled;
+AppliedSteps Steps::apply(Image& image) const {
+  AppliedSteps applied = plan(Pose::of(image));
+  applied.size = image.size;
+  applied.source = std::exchange(image.source, {});
+  applied.to_model(image.values);
+  const auto& [depth, height, width] = applied.resampled;
   image.size = image.size.size() == 3 || slices ? Shape{depth, height, width} : Shape{height, width};
-  route.scaling = normalizer.apply(image, frame.planar && !slices ? depth : 1);
-  return route;
+  applied.scaling = normalizer.apply(image, frame.planar && !slices ? depth : 1);
+  return applied;
 }
 
 std::vector<std::string> Steps::differences(const Image& image) const {

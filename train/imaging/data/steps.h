@@ -6,7 +6,7 @@
 namespace tapeline {
 
 /// The steps as one image takes them, with all that it takes to go back.
-struct Route {
+struct AppliedSteps {
   /// Of the image as it was read.
   Shape size;
   ImageSource source;
@@ -19,7 +19,7 @@ struct Route {
   Scaling scaling;
 
   /// Of an image that a model takes as it is.
-  static Route unchanged(const Shape& size);
+  static AppliedSteps unchanged(const Shape& size);
   /// Bring channels-last values, or labels, from the image's grid to the model's.
   void to_model(std::vector<float>& values) const;
   void to_model(std::vector<int16_t>& labels) const;
@@ -38,10 +38,10 @@ struct Steps {
   /// Whether a 3-D model is known to have learnt from volumes alone, and not from series of pictures.
   bool volumes = false;
 
-  /// The geometric half of a route. Throws InputError.
-  Route plan(const Pose& pose) const;
+  /// The geometric half of `apply`. Throws InputError.
+  AppliedSteps plan(const Pose& pose) const;
   /// Takes the image, in which NaN is no data, to the model's grid and units.
-  Route apply(Image& image) const;
+  AppliedSteps apply(Image& image) const;
   /// A line for each way in which an image, not yet changed, is unlike the training images and stays so.
   std::vector<std::string> differences(const Image& image) const;
   /// A line that says how a spacing is assumed or changed although the config may not ask for it, or nothing.

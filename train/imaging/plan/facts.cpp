@@ -37,7 +37,7 @@ class Shapes {
   /// `scale` is the length of the case's pixels.
   void add(const Example& example, const ClassMap& classes, const PerAxis& scale) {
     const std::vector<int16_t>& labels = example.labels;
-    const Extents& size = example.route.resampled;
+    const Extents& size = example.applied.resampled;
     std::vector<Place>& places = places_.emplace_back(runs_.size());
     const Extents strides = {size[1] * size[2], size[2], 1};
     for (int64_t pixel = 0; pixel < std::ssize(labels); ++pixel) {
@@ -150,18 +150,19 @@ void measure_cases(const Dataset& dataset, Facts& facts) {
   facts.foreground_varies = false;
   for (size_t i = 0; i < count; ++i) {
     Example example = dataset.read_example(files[i * files.size() / count]);
-    const Route& route = example.route;
-    const Spacing::Lengths own = spacing.of(Pose::of({.size = route.size, .source = route.source}), spec.steps.frame);
+    const AppliedSteps& applied = example.applied;
+    const Spacing::Lengths own =
+        spacing.of(Pose::of({.size = applied.size, .source = applied.source}), spec.steps.frame);
     all_have_spacing = all_have_spacing && !own.empty();
     PerAxis scale = {1, 1, 1};
     for (int axis = 0; axis < 3; ++axis) {
       if (!own.empty() && spacing.target.empty()) scale[axis] = per_axis(own)[axis] / per_axis(spacing.median)[axis];
-      sizes[axis].push_back(static_cast<float>(scale[axis] * static_cast<double>(route.resampled[axis])));
+      sizes[axis].push_back(static_cast<float>(scale[axis] * static_cast<double>(applied.resampled[axis])));
     }
     const Image& image = example.image;
     photos +=
         image.size.size() == 2 && image.channels == 3 && image.type == SampleType::UInt8 && !is_grey(image) ? 1 : 0;
-    route.to_model(example.labels);
+    applied.to_model(example.labels);
     facts.foreground_varies = facts.foreground_varies || foreground_varies(example);
     shapes.add(example, facts.classes, scale);
   }

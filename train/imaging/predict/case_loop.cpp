@@ -16,7 +16,7 @@ int64_t bytes_of(const ModelCase& input) {
   int64_t bytes = 0;
   for (const auto& [example, original, output] : input.passes) {
     const int64_t image =
-        std::max(std::ssize(example.image.values), example.route.size.product() * example.image.channels);
+        std::max(std::ssize(example.image.values), example.applied.size.product() * example.image.channels);
     bytes += 4 * (image + std::ssize(original.values) + std::ssize(example.labels) + std::ssize(example.targets) +
                   std::ssize(example.objects));
     bytes += 16 * std::ssize(output.labels) + 8 * std::ssize(output.values);

@@ -142,7 +142,7 @@ ModelCase Ensemble::prepare(RawCase raw, const CaseFiles& files, bool keep_origi
     const bool only_target_has_spacing = grid_of(part.target).has_spacing() && !grid_of(part.image).has_spacing();
     const ImageSource of_target = part.target.source;
     pass.example = spec_.make_example(std::move(part), files, task_definition(spec_.task));
-    if (only_target_has_spacing) pass.example.route.source = of_target;  // So that scores have its unit.
+    if (only_target_has_spacing) pass.example.applied.source = of_target;  // So that scores have its unit.
   };
   const int64_t volumes = spec_.dims == 3 ? volume_count(raw.image) : 1;
   for (int64_t index = 0; volumes > 1 && index < volumes; ++index)
@@ -180,17 +180,17 @@ EngineSettings Ensemble::settings_for(const Member& member) const {
 }
 
 int64_t Ensemble::spare_bytes(const ModelPass& input) {
-  const Route& route = input.example.route;
+  const AppliedSteps& applied = input.example.applied;
   int64_t values = std::ssize(input.original.values);
   // Further models have a copy of the image each in turn, and their answers a sum.
   if (members_.size() > 1)
-    values += std::ssize(input.example.image.values) + route.size.product() * spec_.out_channels();
+    values += std::ssize(input.example.image.values) + applied.size.product() * spec_.out_channels();
   const EngineSettings settings = settings_for(*members_[0]);
-  return members_[0]->inference.spare_bytes(route) - values * int64_t{sizeof(float)};
+  return members_[0]->inference.spare_bytes(applied) - values * int64_t{sizeof(float)};
 }
 
 void Ensemble::complete(ModelCase& input) const {
-  for (ModelPass& pass : input.passes) task_definition(spec_.task).complete(pass.output, spec_, pass.example.route);
+  for (ModelPass& pass : input.passes) task_definition(spec_.task).complete(pass.output, spec_, pass.example.applied);
 }
 
 void Ensemble::run(ModelCase& input, const CaseFiles& files, const std::function<void(double)>& progress) {
@@ -239,7 +239,7 @@ ModelOutput Ensemble::run(const ModelPass& input, const std::function<void(doubl
 
 void Ensemble::decide(ModelOutput& mean, const Example& example) const {
   const TaskDefinition& task = task_definition(spec_.task);
-  const int64_t pixels = example.route.size.product(), classes = spec_.out_channels();
+  const int64_t pixels = example.applied.size.product(), classes = spec_.out_channels();
   ModelOutput decided{.labels = std::vector<int16_t>(pixels, kIgnoredLabel)};
   for_row_ranges(pixels, classes, [&](int64_t first, int64_t end) {
     std::vector<float> logits(classes);

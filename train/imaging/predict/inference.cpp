@@ -51,9 +51,9 @@ bool all_finite(std::span<const float> values) {
 void finish(ModelOutput& output, const DataSpec& spec, const Example& input) {
   const int64_t channels = spec.out_channels();
   if (!spec.learns_labels()) input.target_scaling.undo(output.values, channels);
-  const Turn back = input.route.turn.inverse();
-  back.apply(output.labels, input.route.turned);
-  back.apply(output.values, input.route.turned);
+  const Turn back = input.applied.turn.inverse();
+  back.apply(output.labels, input.applied.turned);
+  back.apply(output.values, input.applied.turned);
   for (int64_t pixel = 0; pixel < std::ssize(input.missing); ++pixel) {
     if (!input.missing[pixel]) continue;
     if (!output.labels.empty()) output.labels[pixel] = kIgnoredLabel;
@@ -133,15 +133,15 @@ const ReceptiveField& Inference::field(int axis) {
 
 bool Inference::needs_patches() { return !spec_.patch.empty() && !spec_.whole_cases && field(0).is_global; }
 
-int64_t Inference::image_bytes(const Route& route) const {
-  return kFloatBytes * spec_.in_channels * pixels_of(route.resampled);
+int64_t Inference::image_bytes(const AppliedSteps& applied) const {
+  return kFloatBytes * spec_.in_channels * pixels_of(applied.resampled);
 }
 
-int64_t Inference::answer_bytes(const Route& route, bool with_probabilities) const {
+int64_t Inference::answer_bytes(const AppliedSteps& applied, bool with_probabilities) const {
   const bool keeps_values = !spec_.learns_labels() || with_probabilities;
   const int64_t per_pixel = (keeps_values ? kFloatBytes * spec_.out_channels() : 0) + (spec_.learns_labels() ? 2 : 0);
   const int64_t ids = task_rules(spec_.task).has_objects ? 8 : 0;  // As they are found, and as they are written.
-  return pixels_of(route.turned) * (per_pixel + ids) * (route.turn == Turn() ? 1 : 2);
+  return pixels_of(applied.turned) * (per_pixel + ids) * (applied.turn == Turn() ? 1 : 2);
 }
 
 int64_t Inference::buffer_bytes(int64_t pixels) const {
@@ -157,7 +157,7 @@ Extents Inference::Plan::result_size(int64_t count) const {
   return batch == 1 ? as_tiled(result) : Extents{count, result[0], result[1]};
 }
 
-void Inference::choose_tile(Plan& plan, const Route& route, bool measures,
+void Inference::choose_tile(Plan& plan, const AppliedSteps& applied, bool measures,
                             const std::function<bool(const Shape&)>& fits) {
   const Shape whole = padded_size(plan.size, plan.rules);
   if (measures && whole != spec_.patch && needs_patches()) {
@@ -176,7 +176,7 @@ void Inference::choose_tile(Plan& plan, const Route& route, bool measures,
   if (options_.tile.empty() ? fits(whole) : plan.is_whole(padded_size(options_.tile, plan.rules))) return;
 
   if (measures && field(0).is_global) {
-    if (spec_.whole_cases && (!options_.accept_unlike || total_bytes(plan, route) <= machine_.bytes)) {
+    if (spec_.whole_cases && (!options_.accept_unlike || total_bytes(plan, applied) <= machine_.bytes)) {
       if (!max_tile_pixels_)
         plan.caveat =
             "it is run whole, whatever --tile and --memory say, since the model's norms learnt on whole images";
@@ -189,15 +189,15 @@ void Inference::choose_tile(Plan& plan, const Route& route, bool measures,
   plan.tile = options_.tile.empty() ? cheapest_tile(plan.size, plan.rules, fits) : options_.tile;
 }
 
-Inference::Plan Inference::plan(const Route& route, bool measures) {
+Inference::Plan Inference::plan(const AppliedSteps& applied, bool measures) {
   const auto last_axes = [&](const Extents& size) { return Shape{size[0], size[1], size[2]}.from(3 - spec_.dims); };
-  Plan plan{spec_.dims == 2 ? route.resampled[0] : 1, last_axes(route.resampled), last_axes(route.turned)};
+  Plan plan{spec_.dims == 2 ? applied.resampled[0] : 1, last_axes(applied.resampled), last_axes(applied.turned)};
   for (const int64_t stride : strides_) plan.rules.push_back({stride});
   const int64_t limit = options_.memory_mib << 20;
   const int64_t output_bytes = kFloatBytes * spec_.out_channels();
   // An image that takes most of the limit by itself still gets tiles of a useful size. Probabilities do not count, so
   // that asking for them moves no tile.
-  const int64_t available = std::max(limit - image_bytes(route) - answer_bytes(route, false), limit / 4);
+  const int64_t available = std::max(limit - image_bytes(applied) - answer_bytes(applied, false), limit / 4);
   plan.blend_bytes = max_tile_pixels_ ? 4 * *max_tile_pixels_ * output_bytes : available / 2;
 
   // Live results, not the arena, so that no setting of the planner moves a tile, and with it the result.
@@ -209,7 +209,7 @@ Inference::Plan Inference::plan(const Route& route, bool measures) {
     return left > 0 && cost(tile, batch).live_bytes <= left;
   };
   // A stored run's validation keeps its tiles, and with them its scores.
-  choose_tile(plan, route, measures && (!max_tile_pixels_ || spec_.conventions.adapts_inputs), fits);
+  choose_tile(plan, applied, measures && (!max_tile_pixels_ || spec_.conventions.adapts_inputs), fits);
   const TileGrid grid = plan.grid(1);
   plan.tile = spec_.dims == 2 ? Shape{grid[0].side, grid[2].side} : Shape{grid[0].side, grid[1].side, grid[2].side};
   if (plan.is_whole(plan.tile)) {
@@ -220,22 +220,22 @@ Inference::Plan Inference::plan(const Route& route, bool measures) {
   return plan;
 }
 
-Inference::Memory Inference::memory(const Plan& plan, const Route& route) {
+Inference::Memory Inference::memory(const Plan& plan, const AppliedSteps& applied) {
   const TileGrid grid = plan.grid(plan.batch);
   const Blender blender(grid, plan.result_size(plan.batch), spec_.out_channels(), plan.blend_bytes);
-  return {cost(plan.tile, plan.batch).arena_bytes, answer_bytes(route, options_.probabilities),
+  return {cost(plan.tile, plan.batch).arena_bytes, answer_bytes(applied, options_.probabilities),
           buffer_bytes(plan.batch * plan.tile.product()) + blender.bytes()};
 }
 
-Inference::Memory Inference::memory(const Route& route) { return memory(plan(route, false), route); }
+Inference::Memory Inference::memory(const AppliedSteps& applied) { return memory(plan(applied, false), applied); }
 
-int64_t Inference::total_bytes(const Plan& plan, const Route& route) {
-  const Memory used = memory(plan, route);
-  return image_bytes(route) + used.answer + used.work + (options_.device.type == "cpu" ? used.arena : 0);
+int64_t Inference::total_bytes(const Plan& plan, const AppliedSteps& applied) {
+  const Memory used = memory(plan, applied);
+  return image_bytes(applied) + used.answer + used.work + (options_.device.type == "cpu" ? used.arena : 0);
 }
 
-int64_t Inference::spare_bytes(const Route& route) {
-  return std::min(options_.memory_mib << 20, machine_.bytes) - total_bytes(plan(route, true), route);
+int64_t Inference::spare_bytes(const AppliedSteps& applied) {
+  return std::min(options_.memory_mib << 20, machine_.bytes) - total_bytes(plan(applied, true), applied);
 }
 
 void Inference::run_frames(std::span<const float> values, int64_t count, const Plan& plan, const Blender::Take& take,
@@ -262,18 +262,18 @@ void Inference::run_frames(std::span<const float> values, int64_t count, const P
 
 ModelOutput Inference::run(const Example& input, const std::function<void(double)>& progress,
                            std::vector<std::string>* warnings) {
-  const Plan chosen = plan(input.route, true);
+  const Plan chosen = plan(input.applied, true);
   // Past a control group's limit the process would be killed, and a batch would end with it.
-  if (!max_tile_pixels_ && total_bytes(chosen, input.route) > machine_.bytes) {
+  if (!max_tile_pixels_ && total_bytes(chosen, input.applied) > machine_.bytes) {
     const bool must_be_whole = chosen.is_whole(chosen.tile) && !chosen.caveat.empty();
-    fail<InputError>("needs {} of memory, and {} is {}; {}", format_bytes(total_bytes(chosen, input.route)),
+    fail<InputError>("needs {} of memory, and {} is {}; {}", format_bytes(total_bytes(chosen, input.applied)),
                      machine_.source, format_bytes(machine_.bytes),
                      must_be_whole ? "the model's norms learnt on whole images, and --accept-unlike runs it in tiles"
                                    : "lower --memory, or cut the image into parts");
   }
   if (warnings != nullptr && !chosen.caveat.empty()) warnings->push_back(chosen.caveat);
   const TaskDefinition& task = task_definition(spec_.task);
-  const int64_t pixels = pixels_of(input.route.turned);
+  const int64_t pixels = pixels_of(input.applied.turned);
   ModelOutput output;
   if (spec_.learns_labels()) output.labels.resize(pixels);
   if (!spec_.learns_labels() || options_.probabilities) output.values.resize(pixels * spec_.out_channels());

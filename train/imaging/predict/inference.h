@@ -33,11 +33,11 @@ class Inference {
     /// Tiles on their way in and out, and the blend.
     int64_t work = 0;
   };
-  /// What `run` needs for an image that takes this route. It runs nothing, and so takes the model to have a
+  /// What `run` needs for an image that takes these steps. It runs nothing, and so takes the model to have a
   /// short reach.
-  Memory memory(const Route& route);
+  Memory memory(const AppliedSteps& applied);
   /// What the image and `run` leave of the options' memory limit. It depends on the planner, so no result may on it.
-  int64_t spare_bytes(const Route& route);
+  int64_t spare_bytes(const AppliedSteps& applied);
   /// Whether the model must see patches, however large an image is.
   bool needs_patches();
 
@@ -67,16 +67,17 @@ class Inference {
   };
 
   /// Unless it `measures` the receptive field, it runs nothing.
-  Plan plan(const Route& route, bool measures);
+  Plan plan(const AppliedSteps& applied, bool measures);
   /// Sets the plan's tile, and adds to its rules.
-  void choose_tile(Plan& plan, const Route& route, bool measures, const std::function<bool(const Shape&)>& fits);
-  Memory memory(const Plan& plan, const Route& route);
+  void choose_tile(Plan& plan, const AppliedSteps& applied, bool measures,
+                   const std::function<bool(const Shape&)>& fits);
+  Memory memory(const Plan& plan, const AppliedSteps& applied);
   /// Of the host, for the image and `run`.
-  int64_t total_bytes(const Plan& plan, const Route& route);
+  int64_t total_bytes(const Plan& plan, const AppliedSteps& applied);
   const ReceptiveField& field(int axis);
   const Cost& cost(const Shape& tile, int64_t batch = 1);
-  int64_t image_bytes(const Route& route) const;
-  int64_t answer_bytes(const Route& route, bool with_probabilities) const;
+  int64_t image_bytes(const AppliedSteps& applied) const;
+  int64_t answer_bytes(const AppliedSteps& applied, bool with_probabilities) const;
   int64_t buffer_bytes(int64_t pixels) const;
   void run_frames(std::span<const float> values, int64_t count, const Plan& plan, const Blender::Take& take,
                   const std::function<void(double)>& progress) const;

@@ -48,8 +48,9 @@ struct Predictor::State {
     input.image.values = std::vector<float>();
     Image probabilities;
     if (options.probabilities) {
-      probabilities = {input.route.size,  spec().out_channels(), std::move(pass.output.values), SampleType::Float32, {},
-                       input.route.source};
+      probabilities = {
+          input.applied.size,  spec().out_channels(), std::move(pass.output.values), SampleType::Float32, {},
+          input.applied.source};
       if (!input.missing.empty()) probabilities.nodata = NAN;
     }
     return {task().result(std::move(pass.output), spec(), input), std::move(probabilities)};

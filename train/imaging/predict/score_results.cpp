@@ -144,10 +144,11 @@ class ResultScorer {
   void score(const CaseFiles& files, Scorer& scorer, std::vector<std::string>& with_holes) {
     auto [truth, prediction] = read(files);
     const int64_t pixels = prediction.pixels();
-    Example example{.target_channels = spec_.target.channels, .route = Route::unchanged(prediction.size)}, answer;
-    example.route.source = grid_of(truth.target).has_spacing()  ? truth.target.source
-                           : grid_of(truth.image).has_spacing() ? truth.image.source
-                                                                : prediction.source;
+    Example example{.target_channels = spec_.target.channels, .applied = AppliedSteps::unchanged(prediction.size)},
+        answer;
+    example.applied.source = grid_of(truth.target).has_spacing()  ? truth.target.source
+                             : grid_of(truth.image).has_spacing() ? truth.image.source
+                                                                  : prediction.source;
     naming(files.targets[0], [&, &target = truth.target] { task_.encode(std::move(target), spec_, example); });
     for (int64_t pixel = 0; pixel < pixels; ++pixel) {
       if (!example.is_scored(pixel)) leave_out(prediction, pixel);

@@ -27,22 +27,26 @@ int64_t smallest_object(const std::vector<Surveyed>& cases, const Steps& steps) 
   std::vector<float> sizes;
   for (const Surveyed& each : cases) {
     if (!each.training) continue;
-    const Route route = steps.plan(each.pose);
-    const double scale = static_cast<double>(pixels_of(route.resampled)) / static_cast<double>(pixels_of(route.turned));
+    const AppliedSteps applied = steps.plan(each.pose);
+    const double scale =
+        static_cast<double>(pixels_of(applied.resampled)) / static_cast<double>(pixels_of(applied.turned));
     for (const int64_t size : each.object_sizes) sizes.push_back(static_cast<float>(scale * static_cast<double>(size)));
   }
   return sizes.empty() ? 0 : static_cast<int64_t>(percentile(sizes, 0.01) / 2);
 }
 
 /// For each axis of the turned file: how many of the model's pixels one of its own spans.
-std::array<double, 3> model_pixels(const Route& route) {
+std::array<double, 3> model_pixels(const AppliedSteps& applied) {
   std::array<double, 3> spans{};
-  for (int i = 0; i < 3; ++i) spans[i] = static_cast<double>(route.resampled[i]) / static_cast<double>(route.turned[i]);
+  for (int i = 0; i < 3; ++i)
+    spans[i] = static_cast<double>(applied.resampled[i]) / static_cast<double>(applied.turned[i]);
   return spans;
 }
 
 /// A time series is not: each of its frames has objects of its own.
-bool is_volume(const Route& route) { return Pose::of({.size = route.size, .source = route.source}).is_volume; }
+bool is_volume(const AppliedSteps& applied) {
+  return Pose::of({.size = applied.size, .source = applied.source}).is_volume;
+}
 
 class Instances : public TaskDefinition {
  public:
@@ -92,7 +96,7 @@ class Instances : public TaskDefinition {
   // After resampling, which could wipe out a rim. Flips and warps then move cores and rims as any other labels.
   void prepare(Example& example) const override {
     example.objects = std::vector<int32_t>();
-    mark_cores(example.labels, {example.route.resampled, example.route.proportions, is_volume(example.route)});
+    mark_cores(example.labels, {example.applied.resampled, example.applied.proportions, is_volume(example.applied)});
   }
 
   void decode(std::span<const float> logits, int64_t first, const DataSpec& /*spec*/,
@@ -111,21 +115,21 @@ class Instances : public TaskDefinition {
   }
 
   // On the model's axes, so that the order in which a file stores them does not decide ties.
-  void complete(ModelOutput& output, const DataSpec& spec, const Route& route) const override {
-    const std::array<double, 3> spans = model_pixels(route);
-    PixelGrid grid{route.turned, route.proportions, (spec.dims == 3 || spec.steps.slices) && is_volume(route)};
+  void complete(ModelOutput& output, const DataSpec& spec, const AppliedSteps& applied) const override {
+    const std::array<double, 3> spans = model_pixels(applied);
+    PixelGrid grid{applied.turned, applied.proportions, (spec.dims == 3 || spec.steps.slices) && is_volume(applied)};
     for (int i = 0; i < 3; ++i) grid.spacing[i] *= spans[i];
-    route.turn.apply(output.labels, as_volume(route.size));
+    applied.turn.apply(output.labels, as_volume(applied.size));
     const double least_pixels = static_cast<double>(spec.smallest_object) / (spans[0] * spans[1] * spans[2]);
     output.objects = grow_objects(output.labels, grid, least_pixels, &output.dropped_objects);
-    route.turn.inverse().apply(output.objects, route.turned);
+    applied.turn.inverse().apply(output.objects, applied.turned);
     output.labels = object_tags(output.objects);
   }
 
   Image result(ModelOutput output, const DataSpec& /*spec*/, const Example& input) const override {
     const auto [lowest, highest] = std::ranges::minmax(output.objects);
     const bool lacks_data = lowest < 0, is_short = highest <= UINT16_MAX - (lacks_data ? 1 : 0);
-    Image image{input.route.size, 1, {}, is_short ? SampleType::UInt16 : SampleType::Int32, {}, input.route.source};
+    Image image{input.applied.size, 1, {}, is_short ? SampleType::UInt16 : SampleType::Int32, {}, input.applied.source};
     if (lacks_data) image.nodata = is_short ? UINT16_MAX : -1;
     image.values.resize(output.objects.size());
     std::ranges::transform(output.objects, image.values.begin(),

@@ -62,7 +62,7 @@ TargetSpec choose_targets(const std::vector<Surveyed>& pairs, const Config& conf
 }
 
 Image as_target(std::vector<float> values, const DataSpec& spec, const Example& input) {
-  return {input.route.size, spec.target.channels, std::move(values), spec.target.type, {}, input.route.source};
+  return {input.applied.size, spec.target.channels, std::move(values), spec.target.type, {}, input.applied.source};
 }
 
 float stored(float value, SampleType type) {

@@ -63,19 +63,19 @@ Scorer::Scorer(DataSpec spec, const ScoresConfig& config, bool with_slow_scores)
 
 bool Scorer::wants_input() const { return with_slow_scores_ && spec_.target.channels == spec_.in_channels; }
 
-PixelGrid Scorer::grid_in_common_unit(const std::string& name, const Route& route) {
-  const Image shell{.size = route.size, .source = route.source};
+PixelGrid Scorer::grid_in_common_unit(const std::string& name, const AppliedSteps& applied) {
+  const Image shell{.size = applied.size, .source = applied.source};
   const Grid own = grid_of(shell);
   if (unit_.empty() && own.has_spacing()) unit_ = own.unit;
   const Grid grid = own.in_unit(unit_);
   case_by_unit_.emplace(grid.has_spacing() ? grid.unit : "pixel", name);
-  const Extents size = as_volume(route.size);
+  const Extents size = as_volume(applied.size);
   return {size, grid.spacing(), size[0] > 1 && !is_time_series(shell)};
 }
 
 ImageScore& Scorer::add(const std::string& name, const ModelOutput& output, const Example& example,
                         const Image* input) {
-  const SlowScores slow{grid_in_common_unit(name, example.route), tolerance_, wants_input() ? input : nullptr,
+  const SlowScores slow{grid_in_common_unit(name, example.applied), tolerance_, wants_input() ? input : nullptr,
                         &custom_};
   ImageScore score = task_definition(spec_.task).score(output, spec_, example, with_slow_scores_ ? &slow : nullptr);
   score.name = name;

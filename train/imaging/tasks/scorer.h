@@ -37,7 +37,7 @@ class Scorer {
   Evaluation finish(Monitor& monitor);
 
  private:
-  PixelGrid grid_in_common_unit(const std::string& name, const Route& route);
+  PixelGrid grid_in_common_unit(const std::string& name, const AppliedSteps& applied);
 
   DataSpec spec_;
   bool with_slow_scores_;

@@ -112,7 +112,7 @@ class Segmentation : public TaskDefinition {
   }
 
   Image result(ModelOutput output, const DataSpec& spec, const Example& input) const override {
-    return spec.classes.encode(output.labels, input.route.size, input.route.source);
+    return spec.classes.encode(output.labels, input.applied.size, input.applied.source);
   }
 
   ImageScore score(const ModelOutput& output, const DataSpec& spec, const Example& example,

@@ -52,7 +52,7 @@ Scene scene_of(const DataSpec& spec, const Example& example, const ModelOutput* 
   const TaskDefinition& task = task_definition(spec.task);
   // Objects take the standard colours in turn.
   const ClassMap drawn = task.has_objects ? ClassMap{std::vector<ClassEntry>(13, {0})} : spec.classes;
-  return {example.route.restored(example.image), task.draw(example.labels, example.targets, spec, example),
+  return {example.applied.restored(example.image), task.draw(example.labels, example.targets, spec, example),
           output != nullptr ? task.draw(output->labels, output->values, spec, example) : Layer(), drawn.colors(),
           output != nullptr ? find_mistakes(*output, example) : std::vector<Mistake>()};
 }

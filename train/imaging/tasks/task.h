@@ -68,8 +68,8 @@ class TaskDefinition : public TaskTargets {
   /// Fills in the answer for some pixels from `first` on, from the network's channels-last `outputs`.
   virtual void decode(std::span<const float> outputs, int64_t first, const DataSpec& spec,
                       ModelOutput& output) const = 0;
-  /// Finishes an answer that needs all its pixels decoded first. It lies on the grid of `route.size`.
-  virtual void complete(ModelOutput& /*output*/, const DataSpec& /*spec*/, const Route& /*route*/) const {}
+  /// Finishes an answer that needs all its pixels decoded first. It lies on the grid of `applied.size`.
+  virtual void complete(ModelOutput& /*output*/, const DataSpec& /*spec*/, const AppliedSteps& /*applied*/) const {}
   /// What is written. It does not need the input's values, which may be freed first.
   virtual Image result(ModelOutput output, const DataSpec& spec, const Example& input) const = 0;
   /// Leaves the name empty.

@@ -77,10 +77,11 @@ Inference::Memory validation_memory(Inference& inference, const Dataset& dataset
   const DataSpec& spec = dataset.spec();
   // Planning takes a few milliseconds for each size, and the peak is among the largest.
   constexpr int kSizesPlanned = 8;
-  std::map<std::pair<int64_t, Extents>, const Route*, std::greater<>> by_size;
+  std::map<std::pair<int64_t, Extents>, const AppliedSteps*, std::greater<>> by_size;
   for (const DataFile& file : dataset.files(Split::Val))
-    by_size.emplace(std::pair(pixels_of(file.route.resampled) + pixels_of(file.route.turned), file.route.resampled),
-                    &file.route);
+    by_size.emplace(
+        std::pair(pixels_of(file.applied.resampled) + pixels_of(file.applied.turned), file.applied.resampled),
+        &file.applied);
   Inference::Memory most;
   int planned = 0;
   for (auto entry = by_size.begin(); entry != by_size.end() && planned++ < kSizesPlanned; ++entry) {
@@ -109,7 +110,7 @@ Validation ImageTask::validate(Model& model, Monitor& monitor, bool is_last) con
     const std::shared_ptr<const Example> example = dataset->example(Split::Val, index);
     ModelOutput output = inference.run(
         *example, [&](double share) { monitor.progressed(static_cast<double>(index) + share, std::ssize(files)); });
-    task_definition(spec.task).complete(output, spec, example->route);
+    task_definition(spec.task).complete(output, spec, example->applied);
     validation.finite &= output.finite;
     const Image input = has_targets_ && scorer.wants_input() ? spec.read_case(files[index]).image : Image();
     const ImageScore& score = scorer.add(files[index].name, output, *example, has_targets_ ? &input : nullptr);
