@@ -142,7 +142,7 @@ Metadata describe(const Request& request, SampleType type) {
   if (const std::string line = decoding(spec, data); !line.empty()) lines.push_back(line);
 
   Json classes = Json::array();
-  for (size_t i = 0; i < request.class_names.size(); ++i) {
+  for (size_t i = spec.classes.overlap ? 1 : 0; i < request.class_names.size(); ++i) {  // One for each channel.
     classes.push_back({{"name", request.class_names[i]}});
     if (spec.task != ImageTaskKind::Instances) classes.back()["value"] = data["masks"]["classes"][i]["value"];
   }
