@@ -4,7 +4,6 @@
 // class. A scale for each image makes up for gain. `auto` tries both, and takes the one that tells the classes apart.
 #include <tapeline/math.h>
 
-#include <charconv>
 #include <cmath>
 #include <ranges>
 
@@ -155,13 +154,11 @@ double confusion(const std::vector<ChannelLevels>& cases, const ChannelNormaliza
   return total > 0 ? within / (total * total) : 1;
 }
 
-/// To about four digits of `unit`, so that the run's config can be read.
+/// To twelve bits of `unit`, so that the run's config can be read. With decimal digits, the same images shifted to
+/// more bits would train otherwise.
 double tidy(double value, double unit) {
-  if (value == 0) return 0;
-  const int digits = std::clamp(3 + (std::ilogb(value) - std::ilogb(unit) + 3) * 3 / 10, 0, 17);
-  const std::string text = fmt::format("{:.{}e}", value, digits);
-  std::from_chars(text.data(), text.data() + text.size(), value);
-  return value;
+  const int shift = 12 - std::ilogb(unit);
+  return std::ldexp(std::round(std::ldexp(value, shift)), -shift) + 0.0;
 }
 
 ChannelNormalization one_scale(const Statistics& images) {
