@@ -136,6 +136,18 @@ void Module::set_frozen(const std::vector<Tensor>& parameters, bool frozen) {
   for (const auto& child : children_) child.second->set_frozen(parameters, frozen);
 }
 
+EvalScope::EvalScope(Module& module) : modes_{{&module, module.training_}} {
+  for (size_t index = 0; index < modes_.size(); ++index) {
+    for (const auto& child : modes_[index].first->children_)
+      modes_.emplace_back(child.second.get(), child.second->training_);
+  }
+  module.eval();
+}
+
+EvalScope::~EvalScope() {
+  for (const auto& [module, training] : modes_) module->training_ = training;
+}
+
 void Module::train(bool training) {
   training_ = training;
   for (const auto& child : children_) child.second->train(training);

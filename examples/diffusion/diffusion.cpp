@@ -75,8 +75,12 @@ class Diffusion : public ImageTask {
     return {.scores = {"mse", total / static_cast<double>(validation_count()), /*lower_is_better=*/true}};
   }
 
-  // The sampler needs it.
-  std::map<std::string, std::string> metadata() const override { return {{"timesteps", std::to_string(timesteps_)}}; }
+  // The sampler needs the timesteps. The loader's own entry lets a fine-tuning take over the normalisation.
+  std::map<std::string, std::string> metadata() const override {
+    std::map<std::string, std::string> entries = ImageTask::metadata();
+    entries["timesteps"] = std::to_string(timesteps_);
+    return entries;
+  }
 
  private:
   // Noises each image to a random timestep. Gives the network's velocity, and the true one.

@@ -24,9 +24,9 @@ int main(int count, char** arguments) try {
     evaluate();
   }
 
-  // The images had a mean of 0 and a deviation of 1.
-  const Tensor row = (x * 40 + 110).permute({2, 0, 3, 1});
-  write_image(arguments[3], {{kSide, kPictures * kSide}, channels, clamp(row, 0, 255).to_vector(), SampleType::UInt8});
+  // The network knows only normalised values, so the row is stretched to fill 8 bits.
+  const Tensor row = (255 * (x - amin(x)) / (amax(x) - amin(x))).permute({2, 0, 3, 1});
+  write_image(arguments[3], {{kSide, kPictures * kSide}, channels, row.to_vector(), SampleType::UInt8});
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -73,10 +73,13 @@ TEST_F(Tasks, FoldsHoldOutEachCaseOnceAndAreAveraged) {
   EXPECT_THAT(read_file(root / "study/report.html"), HasSubstr("fold3"));
   EXPECT_EQ(difference("study"), "");
 
+  std::filesystem::copy(root / "study", root / "copy", std::filesystem::copy_options::recursive);
+  EXPECT_TRUE(diff_runs(root / "study", root / "copy").identical);
   Json record = parse_json(read_file(root / "study/study.json"));
   record["best"]["val"]["mse"] = 0;
   put("study/study.json", to_text(record));
   EXPECT_THAT(difference("study"), HasSubstr("study.json"));
+  EXPECT_FALSE(diff_runs(root / "study", root / "copy").identical);
 }
 
 TEST_F(Tasks, OptionsHaveTypesRangesListsAndPaths) {
@@ -162,6 +165,37 @@ TEST_F(Tasks, AModelThatFollowsTheStepResumes) {
   EXPECT_EQ(difference("parts"), "");
 }
 
+TEST_F(Tasks, AModelKeepsItsCachesAndTheModesOfItsParts) {
+  struct Caching : Line {
+    explicit Caching(const LineOptions& options) : Line(options) { encoder.eval(); }
+    Tensor forward(const Tensor& x) override {
+      if (!shift.defined()) shift = sin(ones({1}));
+      return Line::forward(dropout(x, 0.5, encoder.is_training()) + shift);
+    }
+    Tensor shift;
+  };
+  models().add<LineOptions>("caching", [](const LineOptions& options) { return std::make_unique<Caching>(options); });
+  run("parts", {"model=caching"}, {.stop_after = 6});
+  EXPECT_EQ(run("parts", {"model=caching"}, {.resume = true}).fingerprint, run("whole", {"model=caching"}).fingerprint);
+}
+
+TEST_F(Tasks, DataThatIsDrawnAsItOpensFollowsTheSeed) {
+  struct Drawn : ToyTask {
+    TaskData open(RunConfig& config, Monitor& monitor) override {
+      TaskData data = ToyTask::open(config, monitor);
+      data.digest = std::to_string(current_random_stream().bits64());
+      return data;
+    }
+  };
+  add_task<Drawn>("drawn");
+  const auto digest = [&](const char* name, const char* seed) {
+    return RunFolder(run(name, {"data.task=drawn", "train.steps=1", seed}).folder).read_record().provenance.data_digest;
+  };
+  const std::string first = digest("a", "seed=1");
+  EXPECT_EQ(digest("b", "seed=1"), first);
+  EXPECT_NE(digest("c", "seed=2"), first);
+}
+
 TEST_F(Tasks, AModelThatCountsItsOwnCallsIsNotResumedWrongly) {
   struct Counting : Line {
     using Line::Line;
@@ -242,6 +276,7 @@ TEST_F(Tasks, VerifyAndDiffJudgeEveryFileAndFigure) {
   };
   EXPECT_EQ(after([] {}), "");
   EXPECT_THAT(claiming("/best/step", 100), HasSubstr("step 100"));
+  EXPECT_FALSE(diff_runs(good.path, copy.path).identical);
   EXPECT_THAT(claiming("/best/val/worst", 0), HasSubstr("best.val.worst"));
   EXPECT_THAT(claiming("/val_cases", {"1"}), HasSubstr("validation cases"));
   EXPECT_THAT(claiming("/last/val/mse", 0), HasSubstr("last.val.mse"));
@@ -251,13 +286,16 @@ TEST_F(Tasks, VerifyAndDiffJudgeEveryFileAndFigure) {
                 replace_file(copy.metrics, log.replace(log.find("\"lr\":0.1"), 8, "\"lr\":0.2"));
               }),
               HasSubstr("lr is 0.2"));
+  EXPECT_FALSE(diff_runs(good.path, copy.path).identical);
   for (const auto file : {&RunFolder::model, &RunFolder::best, &RunFolder::checkpoint, &RunFolder::report}) {
     const std::string name = (copy.*file).filename();
     EXPECT_THAT(after([&] { replace_file(copy.*file, read_file(other.*file)); }), HasSubstr(name));
     EXPECT_EQ(diff_runs(good.path, copy.path).identical, file == &RunFolder::report) << name;
   }
-  for (const auto file : {&RunFolder::model, &RunFolder::best})
+  for (const auto file : {&RunFolder::model, &RunFolder::best}) {
     EXPECT_THAT(after([&] { fs::remove(copy.*file); }), HasSubstr("is missing"));
+    EXPECT_FALSE(diff_runs(good.path, copy.path).identical);
+  }
 }
 
 TEST_F(Tasks, AnotherBuildOfAPluginVerifiesAndResumesOnRequest) {

@@ -110,7 +110,8 @@ PassResult Accumulator::run_shared(const std::function<PassResult()>& pass) {
     // In a last round without work for it, a process sends its previous values again, and nobody reads them.
     if (group_->rank() < active) {
       own = pass();
-      for (size_t index = 0; index < used.size(); ++index) used[index] = parameters_[index].grad().defined();
+      for (size_t index = 0; index < used.size(); ++index)
+        used[index] = used[index] || parameters_[index].grad().defined();
       packed = pack(own);
       gradients = take_gradients();
     }
@@ -123,6 +124,10 @@ PassResult Accumulator::run_shared(const std::function<PassResult()>& pass) {
     evaluate();
   }
   gradients = {};
+  // A model may take other branches in other micro-batches.
+  if (group_->largest(std::ranges::count(used, false)) > 0) {
+    for (auto&& is_used : used) is_used = group_->largest(is_used ? 1 : 0) != 0;
+  }
   const Tensor sums = group_->all_gather(shard).to(packed.device());
   int64_t offset = 0;
   for (size_t index = 0; index < parameters_.size(); ++index) {

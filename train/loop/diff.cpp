@@ -1,4 +1,5 @@
 // Comparing two runs, or two studies.
+#include <tapeline/files.h>
 #include <tapeline/text.h>
 
 #include <cmath>
@@ -12,11 +13,12 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Equal fingerprints say nothing of the files and figures beside them.
-void compare_contents(const RunFolder& a, const RunFolder& b, RunDifference& result) {
+void compare_contents(const RunFolder& a, const RunFolder& b, bool validate_alike, RunDifference& result) {
   for (const auto file : {&RunFolder::model, &RunFolder::best, &RunFolder::checkpoint}) {
     const std::string name = (a.*file).filename();
     if (!fs::exists(a.*file) || !fs::exists(b.*file)) {
-      if (file == &RunFolder::model && fs::exists(a.*file) != fs::exists(b.*file))
+      if (file != &RunFolder::checkpoint && fs::exists(a.*file) != fs::exists(b.*file) &&
+          (file == &RunFolder::model || validate_alike))
         result.contents.push_back(fmt::format("only one run has {}", name));
       continue;
     }
@@ -32,13 +34,20 @@ void compare_contents(const RunFolder& a, const RunFolder& b, RunDifference& res
   }
 }
 
-void compare_scores(const std::string& what, const std::optional<ValidationRecord>& a,
-                    const std::optional<ValidationRecord>& b, RunDifference& result) {
-  if (!a || !b || a->step != b->step) return;
-  if (const std::string difference =
-          first_difference(Json(*a)["val"][a->metric], Json(*b)["val"][a->metric], a->metric);
-      !difference.empty())
-    result.contents.push_back(fmt::format("{} at step {}: {}", what, a->step, difference));
+/// An earlier release may have written fewer figures.
+void compare_figures(const std::string& file, const Json& a, const Json& b, RunDifference& result) {
+  if (const std::string difference = first_difference(a, b); !difference.empty() && !first_difference(b, a).empty())
+    result.contents.push_back(fmt::format("in {}, {}", file, difference));
+}
+
+/// By step, since two runs may validate at different ones.
+Json figures_of(const Log& log, const Log& other) {
+  Json figures;
+  for (const StepRecord& step : log.steps) figures["steps"].push_back(parse_json(to_line(step)));
+  for (const auto& [step, scores] : log.validations) {
+    if (other.validations.contains(step)) figures["validations"][std::to_string(step)] = scores;
+  }
+  return figures;
 }
 
 RunDifference diff_single_runs(const RunFolder& folder_a, const RunFolder& folder_b) {
@@ -51,15 +60,17 @@ RunDifference diff_single_runs(const RunFolder& folder_a, const RunFolder& folde
   if (x != log_a.steps.end() || y != log_b.steps.end()) result.first_differing_step = x - log_a.steps.begin() + 1;
   result.identical = !result.first_differing_step;
 
-  compare_contents(folder_a, folder_b, result);
   // With other validation cases, equal weights rightly score differently.
-  if (a.record.provenance.data_digest == b.record.provenance.data_digest) {
-    compare_scores("the best score", a.record.best, b.record.best, result);
-    compare_scores("the last score", a.record.last, b.record.last, result);
-    for (const auto& [step, scores] : log_a.validations) {
-      if (const auto other = log_b.validations.find(step); other != log_b.validations.end())
-        compare_scores("the logged score", scores, other->second, result);
-    }
+  const bool has_same_data = a.record.provenance.data_digest == b.record.provenance.data_digest;
+  const auto step_of = [](const auto& entry) { return entry.first; };
+  const bool validate_alike = has_same_data && a.record.step == b.record.step &&
+                              std::ranges::equal(log_a.validations, log_b.validations, {}, step_of, step_of);
+  compare_contents(folder_a, folder_b, validate_alike, result);
+  if (result.identical && has_same_data)
+    compare_figures("metrics.jsonl", figures_of(log_a, log_b), figures_of(log_b, log_a), result);
+  if (validate_alike) {
+    const auto claims = [](const RunRecord& record) { return Json{{"best", record.best}, {"last", record.last}}; };
+    compare_figures("run.json", claims(a.record), claims(b.record), result);
   }
   if (!result.identical) result.contents.clear();
   result.identical = result.identical && result.contents.empty();
@@ -141,9 +152,16 @@ RunDifference diff_runs(const fs::path& first, const fs::path& second) {
       result.contents.push_back(fmt::format("these are the runs of fold {}", fold));
     if (!result.identical || a.size() == 1) return result;
   }
-  const StudyRecord one = StudyFolder(first).read_record(), other = StudyFolder(second).read_record();
-  compare_scores("the study's best score", one.best, other.best, result);
-  compare_scores("the study's last score", one.last, other.last, result);
+  for (const auto file : {&StudyFolder::record, &StudyFolder::scores}) {
+    const auto figures = [&](const fs::path& study) {
+      const fs::path path = StudyFolder(study).*file;
+      Json json = fs::exists(path) ? Json::parse(read_file(path), nullptr, false) : Json();
+      if (json.is_object()) json.erase("warnings");  // They may name files.
+      return json;
+    };
+    if (result.config.empty())
+      compare_figures((StudyFolder(first).*file).filename(), figures(first), figures(second), result);
+  }
   result.identical = result.contents.empty();
   return result;
 }

@@ -111,6 +111,7 @@ Job::Job(const RunConfig& given, Monitor& monitor, std::optional<StoredRun> stor
   }
   problems.attempt(config_.where("schedule"), [&] { learning_rate(1); });
   problems.attempt(config_.where("optimizer"), [&] { make_optimizer({zeros({1}).set_requires_grad()}); });
+  const RandomScope random(RandomStream(*config_.seed, "open"));
   bool is_open = false;
   problems.attempt("", [&] {
     data_ = task_->open(config_, monitor);

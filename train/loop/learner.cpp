@@ -165,8 +165,7 @@ Validation Learner::validate(int64_t step, Monitor& monitor, bool is_last) const
   const AutocastScope float32(job_->device().type, {.enabled = false});
   const RandomScope random(RandomStream(*job_->config().seed, "validation"));
   const ScopedValue as_of(current_step, step);
-  model.eval();
-  const std::unique_ptr<Model, void (*)(Model*)> trains_again(&model, [](Model* own) { own->train(); });
+  const EvalScope evaluating(model);
   Validation validation = job_->task().validate(model, monitor, is_last);
   validation.finite = validation.finite && !std::isnan(validation.scores.score);
   return validation;
@@ -304,23 +303,26 @@ StepRecord StartedStep::read() const {
   return record;
 }
 
-bool Learner::has_hidden_state(int64_t times) {
+bool Learner::has_hidden_state(int64_t times) const {
   if (model_->replayable && job_->has_replayable_loss()) return false;
-  const auto log_pass = [&] {
-    CallLog log;
-    term_names_.reset();
-    log.watch([&] {
-      pass(dry_batch(micro_batch_size_));
-      optimizer_->zero_grad();
-    });
-    return std::pair(std::move(log.calls), std::move(log.numbers));
-  };
-  log_pass();  // It may set something up.
-  const auto first = log_pass();
-  for (int64_t time = 0; time < times; ++time) {
-    if (log_pass() != first) return true;
-  }
-  return false;
+  bool varies = false;
+  CallLog log;
+  log.watch([&] {
+    // A learner of its own, since a model may keep what it computes here.
+    const ProcessGroup alone;
+    Learner probe(*job_, alone);
+    const auto log_pass = [&] {
+      probe.term_names_.reset();
+      probe.pass(probe.dry_batch(micro_batch_size_));
+      probe.optimizer_->zero_grad();
+      evaluate();
+      return std::pair(std::exchange(log.calls, {}), std::exchange(log.numbers, {}));
+    };
+    log_pass();  // It may set something up.
+    const auto first = log_pass();
+    for (int64_t time = 0; time < times && !varies; ++time) varies = log_pass() != first;
+  });
+  return varies;
 }
 
 bool Learner::has_diverged(const StepRecord& record) const {

@@ -64,7 +64,7 @@ class Learner {
 
   /// Whether the model or the loss makes other calls each time that it is asked for one step, within so many times. It
   /// then has a count or a generator of its own, which no checkpoint holds. This runs nothing.
-  bool has_hidden_state(int64_t times);
+  bool has_hidden_state(int64_t times) const;
 
   /// Whether the step was skipped, and skipping further steps cannot help.
   bool has_diverged(const StepRecord& record) const;

@@ -31,9 +31,10 @@ class Planner {
     const int64_t micro_batches = train.batch_size / micro_batch_size;
     const int threads = loader_threads();
     const double samples = static_cast<double>(train.steps) * static_cast<double>(train.batch_size) / processes_;
-    learner_.model().eval();
-    const TaskMemory task = job_->task().memory(learner_.model(), samples, threads);
-    learner_.model().train();
+    const TaskMemory task = [&] {
+      const EvalScope evaluating(learner_.model());
+      return job_->task().memory(learner_.model(), samples, threads);
+    }();
     int64_t batch = 0;
     for (const SampleField& field : job_->fields()) batch += micro_batch_size * field.bytes();
     // The micro-batches after the first differ from it, but not from one another.

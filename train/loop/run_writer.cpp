@@ -6,6 +6,8 @@
 #include <tapeline/check.h>
 #include <tapeline/files.h>
 
+#include <cmath>
+
 #include "train/config/schema.h"
 #include "train/loop/starting_weights.h"
 
@@ -76,8 +78,10 @@ struct InterruptingMonitor : ForwardingMonitor {
 // Of equal scores the later is the best, since its weights have learnt more; but only a better one renews patience.
 bool rank_validation(RunRecord& record, int64_t step, const Validation& validation) {
   const ValidationRecord& last = record.last.emplace(ValidationRecord{validation.scores, step});
-  const double lead = record.best && validation.meaningless.empty() ? last.lead_over(record.best->score) : 1;
-  const bool is_best = validation.finite && lead >= 0;
+  // An infinite score is saved as null, and comes back as NaN.
+  const bool has_rival = record.best && !std::isnan(record.best->score) && validation.meaningless.empty();
+  const double lead = has_rival ? last.lead_over(record.best->score) : 1;
+  const bool is_best = validation.finite && !(lead < 0);
   record.validations_since_best = is_best && lead > 0 ? 0 : record.validations_since_best + 1;
   if (is_best) record.best = last;
   return is_best;
@@ -186,13 +190,14 @@ void RunWriter::restore(const Job& job, Learner& learner) {
   if (was_finished_) return;
   if (previous_ && previous_->state) {
     constexpr int64_t kMostTries = 64;
-    if (job.config().deterministic && !accepts_plugins_ &&
-        learner.has_hidden_state(std::min(record_.step, kMostTries))) {
-      fail<InputError>(
-          "cannot resume {} exactly: its model or loss keeps a count or random numbers of its own, which no checkpoint "
-          "holds. Let it ask training_step(), and draw from the run's stream. To go on all the same, add "
-          "--accept-plugins",
+    if (job.config().deterministic && learner.has_hidden_state(std::min(record_.step, kMostTries))) {
+      const std::string cause = fmt::format(
+          "{} cannot be resumed exactly: its model or loss keeps a count or random numbers of its own, which no "
+          "checkpoint "
+          "holds. Let it ask training_step(), and draw from the run's stream",
           path().string());
+      if (!accepts_plugins_) fail<InputError>("{}. To go on all the same, add --accept-plugins", cause);
+      monitor_->warning(cause);
     }
     learner.load_state(*previous_->state);
     monitor_->note(fmt::format("Resuming after step {}", record_.step));

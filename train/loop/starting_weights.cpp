@@ -105,8 +105,11 @@ void load_init_from(const Job& job, Model& model, Monitor& monitor) {
   for (const auto& [own, in_file] : config.init_parts) model.load_subtree(own, source.tensors, in_file);
   if (!config.init_parts.empty()) return;
   if (is_run) return load_from_run(job, model, std::move(source), monitor);
-  job.task().adapt_weights(source, monitor);
+  const std::string outputs_before = job.task().adapt_weights(source, monitor);
   model.load_state_dict(source.tensors);
+  if (!outputs_before.empty())
+    monitor.warning(fmt::format("the head of {} was learnt for {}; give its run's folder to start the head afresh",
+                                file.string(), outputs_before));
 }
 
 void load_encoder(const Job& job, Model& model, Monitor& monitor) {

@@ -79,6 +79,13 @@ int run_steps(const Job& job, Learner& learner, const ProcessGroup& group, RunWr
       throw DivergenceError(group.share(
           writer != nullptr ? writer->record_divergence(record.step, learner.explain_divergence(record)) : ""));
     }
+    if (job.config().deterministic && RunWriter::saves_after(job.config().train, record.step) &&
+        group.largest(group.share(record.fingerprint) != record.fingerprint ? 1 : 0) != 0) {
+      fail<InputError>(
+          "the processes have different weights after step {}. A model that writes its own buffers in `forward` can "
+          "train in one process only",
+          record.step);
+    }
     if (writer != nullptr) writer->add_step(record);
   };
   std::optional<StartedStep> running;

@@ -108,7 +108,7 @@ class Verifier {
     }
     if (!log_.validations.empty() && log_.validations.rbegin()->first > std::ssize(log_.steps))
       return "metrics.jsonl has a score for a step that the run never reached";
-    if (!record.val_cases.empty() && record.val_cases.size() != job_->data().val_cases.size())
+    if (!record.val_cases.empty() && to_text(Json(record.val_cases)) != to_text(Json(job_->data().val_cases)))
       return "run.json names other validation cases than the data has";
     if (record.status == RunStatus::Finished && record.step < train.steps &&
         record.validations_since_best < train.patience.value_or(INT64_MAX))
@@ -171,6 +171,12 @@ class Verifier {
         return first_difference(logged, ValidationRecord{validation.scores, step});
       };
       if (!difference().empty()) validation = learner_.validate(step, Monitor::silent(), true);
+      if (const std::string& release = record_->provenance.version; !difference().empty() && release != version()) {
+        fail<InputError>(
+            "cannot verify {}: its weights repeat up to step {}, but there {}. tapeline {} may have validated "
+            "otherwise, and can judge it",
+            folder_->path.string(), step, difference(), release);
+      }
       if (!difference().empty()) return fmt::format("in metrics.jsonl at step {}, {}", step, difference());
       rank_validation(ranked_, step, validation);
     }
@@ -192,7 +198,12 @@ class Verifier {
       return fmt::format("{} does not hold the weights of {}", saved.file.string(),
                          saved.first == saved.last && saved.last > 0 ? fmt::format("step {}", saved.last) : "this run");
     }
-    if (saved.file == folder_->checkpoint) return "";
+    if (saved.file == folder_->checkpoint) {
+      const RunRecord kept = folder_->read_checkpoint().record;
+      const auto is_lost = [&](const std::string& text) { return std::ranges::count(record_->warnings, text) == 0; };
+      const bool lacks_one = record_->status == RunStatus::Finished && std::ranges::any_of(kept.warnings, is_lost);
+      return lacks_one ? "run.json lacks a warning that the run gave" : "";
+    }
     const SavedModel found = SavedModel::of(saved.contents), &own = job_->description();
     if (found.type == own.type && found.options == own.options && job_->task().has_metadata(found.metadata)) return "";
     return saved.file.string() + " describes another model, or other data, than the run's";

@@ -71,8 +71,21 @@ class Module {
   bool training_ = true;
   bool keeps_statistics_ = false;
 
+  friend class EvalScope;
   void set_frozen(const std::vector<Tensor>& parameters, bool frozen);
   void collect(const std::string& prefix, bool with_buffers, NamedTensors& found) const;
+};
+
+/// Puts a module in evaluation mode until the end of the scope. Each of its parts then has the mode that it had.
+class EvalScope {
+ public:
+  explicit EvalScope(Module& module);
+  ~EvalScope();
+  EvalScope(const EvalScope&) = delete;
+  EvalScope& operator=(const EvalScope&) = delete;
+
+ private:
+  std::vector<std::pair<Module*, bool>> modes_;
 };
 
 }  // namespace tapeline
