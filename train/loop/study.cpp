@@ -33,15 +33,22 @@ RunConfig for_fold(RunConfig config, int64_t folds, int64_t fold) {
   return config;
 }
 
+/// None for a fold that has not begun, or whose record a resume has yet to mend.
+std::optional<Provenance> provenance_of(const RunFolder& fold) try {
+  return fold.read_record().provenance;
+} catch (const InputError&) {
+  return std::nullopt;
+}
+
 /// A fold that has yet to begin would start from the source as it is now.
 void require_one_start(const StudyFolder& study, const ModelConfig& model, int64_t folds) {
   Provenance now;
   digest_starting_weights(model, now);
   std::vector<Provenance> begun;
   for (int64_t index = 0; index < folds; ++index) {
-    if (fs::exists(study.fold(index).record)) begun.push_back(study.fold(index).read_record().provenance);
+    if (const std::optional<Provenance> own = provenance_of(study.fold(index))) begun.push_back(*own);
   }
-  if (std::ssize(begun) < folds) begun.push_back(now);
+  if (!study.fold(folds - 1).holds_run()) begun.push_back(now);
   for (const Provenance& other : begun) {
     if (other.starting_weights_digest == begun[0].starting_weights_digest &&
         other.encoder_weights_digest == begun[0].encoder_weights_digest)
@@ -78,6 +85,12 @@ void begin(const StudyFolder& study, const RunConfig& config, int64_t folds, Mon
     monitor.note(fmt::format("{} keeps the study's earlier config", copies.value_or("").string()));
   }
   replace_file(study.config, text);
+}
+
+/// The later folds of an earlier release's study read their data as its first did.
+std::optional<int> earlier_format(const RunFolder& first) {
+  const std::optional<Provenance> provenance = provenance_of(first);
+  return provenance && provenance->version != version() ? std::optional(provenance->data_format) : std::nullopt;
 }
 
 Scores mean_over(const std::vector<RunRecord>& folds, std::optional<ValidationRecord> RunProgress::*which) {
@@ -172,12 +185,14 @@ StudyResult train_folds(const RunConfig& config, int64_t folds, const TrainOptio
     for (const fs::path& outdated : {study.scores, study.table, study.report}) fs::remove(outdated);
   };
   StudyResult result{study.path};
+  const std::optional<int> format = writes ? earlier_format(study.fold(0)) : std::nullopt;
   for (int64_t index = 0; index < folds; ++index) {
     if (writes) monitor.note(fmt::format("Fold {} ({} of {})", index, index + 1, folds));
     TrainOptions resumed = options;
     resumed.out = study.fold(index).path;
     resumed.resume = true;
-    if (result.folds.emplace_back(train(for_fold(settings, folds, index), resumed, told)).signal != 0) return result;
+    if (result.folds.emplace_back(train_in_format(for_fold(settings, folds, index), resumed, told, format)).signal != 0)
+      return result;
   }
   const auto is_finished = [](const TrainResult& fold) { return fold.status == RunStatus::Finished; };
   if (!writes || !std::ranges::all_of(result.folds, is_finished)) return result;

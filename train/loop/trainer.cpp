@@ -8,6 +8,7 @@
 #include "train/loop/memory_plan.h"
 #include "train/loop/run_writer.h"
 #include "train/loop/stop_signals.h"
+#include "train/loop/study.h"
 
 namespace tapeline {
 namespace {
@@ -109,7 +110,12 @@ int run_steps(const Job& job, Learner& learner, const ProcessGroup& group, RunWr
 
 }  // namespace
 
-TrainResult train(const RunConfig& config, const TrainOptions& options, Monitor& outer_monitor) {
+TrainResult train(const RunConfig& config, const TrainOptions& options, Monitor& monitor) {
+  return train_in_format(config, options, monitor, std::nullopt);
+}
+
+TrainResult train_in_format(const RunConfig& config, const TrainOptions& options, Monitor& outer_monitor,
+                            std::optional<int> format) {
   if (options.stop_after.value_or(1) < 1)
     fail<InputError>("--stop-after must be at least 1, not {}", *options.stop_after);
   ForwardingMonitor monitor(outer_monitor);
@@ -137,7 +143,9 @@ TrainResult train(const RunConfig& config, const TrainOptions& options, Monitor&
   seeded.seed = std::stoull(group.share(std::to_string(choose_seed(seeded))));
 
   Monitor& told = writer ? static_cast<Monitor&>(monitor) : Monitor::silent();
-  const Job job(seeded, told, shared(writer ? writer->stored_run() : std::nullopt, group));
+  std::optional<StoredRun> stored = writer ? writer->stored_run() : std::nullopt;
+  if (!stored && format) stored = {*format};
+  const Job job(seeded, told, shared(stored, group));
   require_same_job(job, group);
   if (const std::string route = group.connect(job.device()); !route.empty()) told.note(route);
   plan_memory(job, group, told, bytes_at_start);
