@@ -623,6 +623,7 @@ def upsample(
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = False,
+    *,
     antialias: bool = False,
 ) -> Tensor:
     """Resizes to a `size` or by a `scale_factor`. `mode` is nearest, nearest-exact, linear or cubic."""

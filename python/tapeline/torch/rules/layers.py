@@ -179,7 +179,7 @@ def max_unpool(x: Tensor, indices: Tensor, size: Sizes, *_window: Sizes) -> Tens
 def _upsample(mode: str, antialias: bool, x: Tensor, size: Sizes | None, *more: Any) -> Tensor:
     align_corners, factors = more if len(more) == 2 else (False, *more)
     if x.is_floating_point():
-        return tl.upsample(x, size, factors, mode, align_corners, antialias)
+        return tl.upsample(x, size, factors, mode, align_corners, antialias=antialias)
     if not mode.startswith("nearest"):
         raise UnsupportedError(f"tapeline has no {mode} upsampling of {x.dtype.name}; convert to float32 first")
     return tl.upsample(x.float(), size, factors, mode).to(x.dtype)
