@@ -213,7 +213,7 @@ TEST(Schedule, WarmsUpAndDecays) {
   };
   expect_all({{"constant", follows({"constant", 4, 9, 4}, {1, 2, 3, 4, 4, 4})},
               {"cosine", follows({"cosine", 5, 5, 2, 1}, {2.5, 5, 5, 4, 2, 1, 1})},
-              {"poly", follows({"poly", 16, 4, 0, 0, 2}, {16, 9, 4, 1, 0, 0})},
+              {"poly", follows({"poly", 16, 4, 0, 0, {{"power", 2}}}, {16, 9, 4, 1, 0, 0})},
               {"only warm-up", follows({"cosine", 4, 2, 4}, {1, 2})}});
 }
 

@@ -38,7 +38,7 @@ std::string earlier_choices(RunConfig& config, const RunConfig* earlier) {
 }
 
 /// Rank 0's.
-std::optional<StoredRun> shared(std::optional<StoredRun> stored, const ProcessGroup& group) {
+std::optional<StoredRun> shared(const std::optional<StoredRun>& stored, const ProcessGroup& group) {
   if (group.largest(stored ? 1 : 0) == 0) return std::nullopt;
   const StoredRun own = stored.value_or(StoredRun());
   StoredRun result{static_cast<int>(group.largest(own.format))};
