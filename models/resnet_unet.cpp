@@ -151,7 +151,7 @@ int64_t ResNetUNet::load_encoder(const NamedTensors& state) {
     adapted.emplace_back(name, is_first ? adapt_input_channels(tensor, options_.in_channels) : tensor);
   }
   Model::load_encoder(adapted);
-  return channels != options_.in_channels ? channels : 0;
+  return channels;
 }
 
 }  // namespace tapeline

@@ -37,7 +37,7 @@ class Command(ExportTest):
         self.assertEqual(os.listdir(self.root), ["model.safetensors"])
 
     def test_without_the_module_it_says_what_to_install(self) -> None:
-        for library in COMMAND.parent.glob("libtapeline.so*"):
+        for library in COMMAND.parent.glob("libtapeline_*.so.*"):
             shutil.copy(library, self.root, follow_symlinks=False)
         done = subprocess.run(
             [COMMAND, "export", RUN, "--out", self.root / "model.onnx"],

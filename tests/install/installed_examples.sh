@@ -13,7 +13,7 @@ export PATH=$scratch/prefix/bin:$PATH
 test -f prefix/share/tapeline/configs/nuclei.yaml
 # Only check.h and json.h, which <tapeline/tapeline.h> leaves out, need other libraries' headers.
 if grep -rn '#include "' prefix/include; then exit 1; fi
-if g++ -std=c++20 -M -Iprefix/include -x c++ prefix/include/tapeline/tapeline.h | grep -E '/(fmt|hwy|nlohmann|yaml)'; then exit 1; fi
+if g++ -std=c++20 -M -Iprefix/include -x c++ prefix/include/tapeline/tapeline.h | grep -E '/(fmt|hwy|nlohmann|yaml-cpp)/'; then exit 1; fi
 
 cp -r "$source_folder/examples" .
 for example in $(dirname examples/*/CMakeLists.txt); do

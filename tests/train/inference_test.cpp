@@ -302,6 +302,20 @@ TEST_F(Predicting, RefusesOtherUnitsUnlessTheyAreAccepted) {
               testing::ElementsAre(testing::HasSubstr("its values")));
 }
 
+TEST_F(Predicting, TakesDebrisInEightBitsForTheSameUnits) {
+  const auto dim = [](Image& image) {
+    for (float& value : image.values) value = std::round(100 + value / 5);
+  };
+  write_data(std::vector<Shape>(6, {24, 28}), [&](Image& image, Image& /*mask*/) { dim(image); });
+  Predictor predictor(run("run", {"data.normalize=dataset"}).folder);
+  Image image = make_ball({24, 28}, 0).first;
+  dim(image);
+  for (int pixel = 0; pixel < 60; ++pixel) image.values[pixel] = pixel % 2 == 0 ? 1 : 255;
+  EXPECT_THAT(predictor.predict(image).warnings, testing::ElementsAre(testing::HasSubstr("its values")));
+  for (float& value : image.values) value = std::min(value + 100, 255.0F);
+  EXPECT_THAT([&] { predictor.predict(image); }, Refuses("--accept-unlike"));
+}
+
 TEST_F(Predicting, SaysThatARunIsUnfinished) {
   EXPECT_THAT(Predictor(run("run", {}, {.stop_after = 2}).folder).predict(root / "images/0.png").warnings,
               testing::ElementsAre(testing::HasSubstr("stopped at step 2")));

@@ -116,7 +116,8 @@ void load_encoder(const Job& job, Model& model, Monitor& monitor) {
   const ModelConfig& config = job.config().model;
   const PretrainedEncoder* named = pretrained(config);
   const fs::path file = named != nullptr ? named->fetch(job.description().options, monitor) : config.encoder_weights;
-  if (const int64_t made_for = model.load_encoder(load_safetensors(file).tensors); made_for != 0)
+  const int64_t made_for = model.load_encoder(load_safetensors(file).tensors);
+  if (made_for != 0 && made_for != config.in_channels)
     note_adapted("in the encoder", made_for, config.in_channels.value_or(0), monitor);
 }
 

@@ -193,6 +193,8 @@ void check_image_keys(const TrainerConfig& c, DataConfig& d, bool needs_targets,
       const auto [earlier, is_new] = last_class.emplace(value, number);
       require(is_new || (earlier->second != 0 && earlier->second != number), "data.classes",
               fmt::format("has {} twice", to_string(value)));
+      require(is_new || earlier->second == number || d.classes[earlier->second].values != d.classes[number].values,
+              "data.classes", fmt::format("has {} twice, for two classes that are the same", to_string(value)));
       overlap = overlap || !is_new;
       earlier->second = number;
     }

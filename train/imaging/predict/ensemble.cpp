@@ -35,6 +35,21 @@ std::string unfinished_warning(const fs::path& file) try {
   return "";
 }
 
+/// Whether an image has the training images' 8 bits, and so their units, and is like them but for values beyond their
+/// range, as debris or a hole gives.
+bool only_reaches_further(const Steps& steps, const Image& image) {
+  const std::vector<ValueRange>& ranges = steps.normalizer.ranges;
+  if (image.type != SampleType::UInt8 || steps.normalizer.type != image.type || std::ssize(ranges) != image.channels)
+    return false;
+  Image within = image;
+  for (size_t index = 0; index < within.values.size(); ++index) {
+    const ValueRange& range = ranges[index % ranges.size()];
+    if (!range.means) return false;
+    within.values[index] = static_cast<float>(std::clamp<double>(within.values[index], range.lows[0], range.highs[1]));
+  }
+  return steps.differences(within).empty();
+}
+
 /// What keeps two models from sharing one reading of a file and one result, or null.
 const char* disagreement(const DataSpec& a, const DataSpec& b) {
   const auto same_number = [](double x, double y) { return x == y || (std::isnan(x) && std::isnan(y)); };
@@ -121,7 +136,7 @@ std::vector<std::string> Ensemble::judge(const Image& image) const {
   for (size_t index = 1; index < members_.size() && !lines.empty(); ++index) {
     if (members_[index]->spec().steps.differences(image).empty()) lines.clear();
   }
-  if (!lines.empty() && !options_.accept_unlike) {
+  if (!lines.empty() && !options_.accept_unlike && !only_reaches_further(spec_.steps, image)) {
     fail<InputError>("{}. Its result would likely be wrong: convert the file, or give --accept-unlike",
                      join(lines, ", and "));
   }
