@@ -19,7 +19,7 @@ template <class T>
 class ScopedValue {
  public:
   ScopedValue(T& variable, std::type_identity_t<T> value)
-      : variable_(variable), before_(std::exchange(variable, value)) {}
+      : variable_(variable), before_(std::exchange(variable, std::move(value))) {}
   ~ScopedValue() { variable_ = before_; }
   ScopedValue(const ScopedValue&) = delete;
   ScopedValue& operator=(const ScopedValue&) = delete;

@@ -18,7 +18,7 @@ class Model : public Module {
 
   /// Takes the tensors of `model.encoder_weights`, once, before a new run's first step. By default they are those of
   /// the child "encoder", under that name or at the top. Gives the number of input channels that they were made for,
-  /// if it has adapted them to another, and else 0.
+  /// or 0 if it does not know.
   virtual int64_t load_encoder(const NamedTensors& state);
 
   /// A multiple of the stride of every axis.
