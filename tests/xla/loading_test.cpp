@@ -25,7 +25,7 @@ class XlaLoading : public Project {
 
 TEST_F(XlaLoading, SaysHowToGetAPlugin) {
   // The command finds a plugin beside its library, so it gets a copy of that in another folder.
-  fs::copy_file(fs::path(TAPELINE_COMMAND).replace_filename("libtapeline.so.0"), root / "libtapeline.so.0");
+  fs::copy_file(fs::path(TAPELINE_COMMAND).replace_filename("libtapeline_core.so.0"), root / "libtapeline_core.so.0");
   const Strings prefix{"env", "TAPELINE_PJRT_PLUGIN=", "LD_LIBRARY_PATH=" + root.string()};
   expect_refusal(prefix, "there is no PJRT plugin: run `./dev xla`, or name one in TAPELINE_PJRT_PLUGIN");
 
