@@ -29,7 +29,9 @@ class BackwardRuntime : public Runtime {
   void release(void* memory) override { std::free(memory); }
   void upload(void* to, std::span<const std::byte> from) override { std::memcpy(to, from.data(), from.size()); }
   void download(std::span<std::byte> to, const void* from) override { std::memcpy(to.data(), from, to.size()); }
-  void fill(void* to, int64_t bytes, std::byte value) override { std::memset(to, static_cast<int>(value), bytes); }
+  void fill(void* to, int64_t bytes, std::byte value) override {
+    std::fill_n(static_cast<std::byte*>(to), bytes, value);
+  }
   bool streams(const Op& /*op*/) const override { return false; }
   std::unique_ptr<Launcher> prepare(const FusedStep& step) override { return cpu::prepare_program(step.program); }
   std::unique_ptr<WaveLauncher> prepare_wave(const Wave& /*wave*/) override { return std::make_unique<Backwards>(); }
