@@ -7,6 +7,7 @@
 
 #include "framework/cpu/launchers.h"
 #include "framework/cpu/stream.h"
+#include "framework/fusion/locality.h"
 
 namespace tapeline::cpu {
 namespace {
@@ -83,6 +84,7 @@ class ReductionLauncher : public MapLauncher<T> {
   void run_rows(Interpreter<T>& interpreter, const Bindings& bindings, T* partials, int64_t begin,
                 int64_t count) const override {
     if (shape_.inner > 1) {
+      static_assert(kMostChainedColumns <= TiledProgram::kMaxTile, "one tile has to hold a whole row");
       const Scratch<T> lanes(reductions_.size() * kLanes * width_);
       for (int64_t row = begin / width_; row < (begin + count) / width_; row += kPartTerms)
         fold_block(interpreter, lanes.data(), row / kPartTerms, 0, partials);

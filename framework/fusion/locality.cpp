@@ -45,7 +45,8 @@ bool depends(const FusedStep& earlier, const FusedStep& later, const ViewsTest& 
 /// Whether the program sums all of many short rows into one, as the gradient of a layer norm's weight does.
 bool folds_columns(const Program& program) {
   const ReductionShape& sums = program.reduction_shape;
-  return !program.reductions.empty() && sums.outer == 1 && sums.blocks() >= 16 && sums.inner > 1 && sums.inner <= 512;
+  return !program.reductions.empty() && sums.outer == 1 && sums.blocks() >= 16 && sums.inner > 1 &&
+         sums.inner <= kMostChainedColumns;
 }
 
 /// Whether the step can follow the chain row by row, and finds some of its memory in the cache then.

@@ -48,8 +48,9 @@ HEADINGS = {
         "Speed beside PyTorch",
         "Memory beside PyTorch",
         "bfloat16 step beside ours in float32",
-        "Its speed beside PyTorch's autocast",
+        "Its speed beside PyTorch in float32",
     ],
+    "autocast": ["Workload", "PyTorch's step under autocast", "Speed of ours in bfloat16"],
     "predict": ["Workload", "One image", "Speed beside PyTorch", "Beside ONNX Runtime", "Beside OpenVINO"],
     "network": ["Network", "tapeline", "Speed beside PyTorch"],
     "layer": ["Layer", "tapeline", "Speed beside PyTorch", "GFLOP/s"],
@@ -248,17 +249,24 @@ def speed(ours: Cost, other: Cost) -> str:
 
 
 def training(project: Project) -> list[str]:
-    # Without the instructions PyTorch's autocast is many times slower than its float32, which is then its best.
-    autocast = project.pytorch_step(bool(processor()[1] & {"avx512_bf16", "amx_bf16"}))
-    job, lowered = project.pytorch_step(), partial(project.step, BFLOAT16)
-    ours, theirs, ours_lowered, theirs_lowered = fastest(project.step, job, lowered, autocast)
+    job = project.pytorch_step()
+    ours, theirs, ours_lowered = fastest(project.step, job, partial(project.step, BFLOAT16))
     return [
         milliseconds(ours),
         speed(ours, theirs),
         f"{ours.mebibytes / job.least_mebibytes():.2f}",
         f"{ours_lowered.seconds / ours.seconds:.2f}",
-        speed(ours_lowered, theirs_lowered),
+        speed(ours_lowered, theirs),
     ]
+
+
+def under_autocast(project: Project) -> list[str]:
+    job = project.pytorch_step(autocast=True)
+    if not processor()[1] & {"avx512_bf16", "amx_bf16"}:
+        # PyTorch then takes many seconds for a step, and longer still with the channels first.
+        job.formats, job.job["repeats"] = [True], 1
+    ours, theirs = fastest(partial(project.step, BFLOAT16), job)
+    return [milliseconds(theirs), speed(ours, theirs)]
 
 
 def prediction(project: Project) -> list[str]:
@@ -324,6 +332,7 @@ def list_cases(command: str, scratch: Path, speedups: list[float]) -> dict[str, 
 
     return {
         "train": {name: on(name, training) for name in trained},
+        "autocast": {name: on(name, under_autocast) for name in trained},
         "predict": {name: on(name, prediction) for name in WORKLOADS},
         "network": {name: partial(network, name, speedups) for name in NETWORKS},
         "layer": {name: partial(layer, program, name) for name in layer_names(program)},

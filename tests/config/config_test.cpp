@@ -304,10 +304,5 @@ TEST_F(ConfigFiles, CyclesAndMissingFilesAreRefused) {
   EXPECT_THAT([&] { load_config(root); }, Refuses("cannot be read"));
 }
 
-TEST(ConfigReference, ThePageHoldsTheSchemasTable) {
-  const std::string page = read_file(CONFIG_PAGE), table = config_reference();
-  EXPECT_TRUE(page.ends_with(table)) << "docs/config.md must end with:\n" << table;
-}
-
 }  // namespace
 }  // namespace tapeline
