@@ -264,6 +264,30 @@ TEST_F(Formats, TifffilesShapeAndAxesAreObeyed) {
   EXPECT_EQ(read_image(tiff(R"({"shape": [9, 9]})", {1, 2, 3, 1})).size, Shape({2, 3}));  // It was cropped since.
 }
 
+TEST_F(Formats, AnImageFromMemoryKeepsItsSpacingInEachFormatThatHasOne) {
+  for (const char* name : {"a.tif", "a.nii.gz", "a.nrrd", "a.mha"}) {
+    for (const int64_t channels : {1, 2, 3}) {
+      Image volume{{2, 3, 4}, channels, std::vector<float>(24 * channels)};
+      set_spacing(volume, {3, 0.5, 0.25}, "mm");
+      write_image(at(name), volume);
+      const Image read = read_image(at(name), {3});
+      EXPECT_EQ(read.channels, channels) << name;
+      EXPECT_EQ(grid_of(read).spacing(), (Grid::Vector{3, 0.5, 0.25})) << name << " with " << channels;
+    }
+  }
+}
+
+TEST_F(Formats, ATiffFromMemoryKeepsItsUnitOrHasNone) {
+  for (const char* unit : {"um", ""}) {
+    Image picture = ramp({3, 4});
+    set_spacing(picture, {0.5, 0.25}, unit);
+    write_image(at("a.tif"), picture);
+    const Grid grid = grid_of(read_image(at("a.tif")));
+    EXPECT_EQ(grid.spacing(), (Grid::Vector{1, 0.5, 0.25}));
+    EXPECT_EQ(grid.unit, unit);
+  }
+}
+
 TEST_F(Formats, TimeSeriesAreFramesAndStaySo) {
   for (const char* description : {"ImageJ=1.5\nframes=3\nslices=2\n", R"({"shape": [3, 2, 1, 2], "axes": "TZYX"})",
                                   R"(<OME><Image><Pixels SizeT="3" SizeZ="2"/></Image></OME>)"}) {

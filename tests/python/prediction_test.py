@@ -91,6 +91,24 @@ def test_scores_of_arrays_are_those_of_files(model: Path) -> None:
     assert tl.score("data/masks", "data/masks")["dice"] == 1
 
 
+def test_scores_and_plans_of_arrays_know_their_spacing(model: Path) -> None:
+    truth, guess = np.zeros((2, 32, 32), np.uint8)
+    truth[8:20, 8:20] = guess[11:23, 8:20] = 1
+    assert tl.score(guess, truth)["hd95"] == 3
+    for pair in (guess, tl.Image(truth, (0.5, 0.5), "um")), (tl.Image(guess, (0.5, 0.5), "um"), truth):
+        assert tl.score(*pair)["hd95"] == 1.5
+
+    plain = {name: (image, mask * 255) for name, (image, mask) in cases(3).items()}
+    scaled = {name: (tl.Image(image, (0.5, 0.5), "um"), mask) for name, (image, mask) in plain.items()}
+    predictor = tl.Predictor(model)
+    assert predictor.evaluate(scaled)["hd95"] == pytest.approx(predictor.evaluate(plain)["hd95"] / 2)
+
+    mixed = {
+        name: (tl.Image(pair[0], (1 + n % 2,) * 2, "mm"), pair[1]) for n, (name, pair) in enumerate(cases().items())
+    }
+    assert tl.plan(mixed, minutes=0.05)["data"]["spacing"]
+
+
 def test_a_plan_is_a_config_that_trains() -> None:
     on_arrays, on_files = tl.plan(cases(), minutes=0.05), tl.plan(project(Path("data")), 0.05, out="planned.yaml")
     assert "train" not in on_arrays["data"] and on_files == tl.load_config("planned.yaml")

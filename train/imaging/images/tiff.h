@@ -72,6 +72,8 @@ struct TiffAxes {
 
 /// Interprets the first page's description, and fills in `tags.dialect` and `tags.calibration`. No axis stays Q.
 TiffAxes find_axes(const std::string& description, const TiffPages& pages, const Reading& reading, TiffTags& tags);
+/// The pixel size of an image that came from no TIFF file, as ImageJ keeps it.
+TiffTags tags_of_grid(const Grid& grid, bool with_slice_spacing);
 /// For an image with so many times more pages, rows and columns in the same box.
 TiffTags refined(TiffTags tags, const Grid::Vector& factors);
 /// Of a result whose pages have `samples` of its `channels` each, in its input's dialect if that can. It may be empty.

@@ -294,6 +294,18 @@ TiffAxes find_axes(const std::string& description, const TiffPages& pages, const
   return axes;
 }
 
+TiffTags tags_of_grid(const Grid& grid, bool with_slice_spacing) {
+  if (!grid.has_spacing()) return {};
+  const auto [depth, height, width] = grid.spacing();
+  TiffTags tags{.x_resolution = static_cast<float>(1 / width),
+                .y_resolution = static_cast<float>(1 / height),
+                .resolution_unit = RESUNIT_NONE,
+                .dialect = Dialect::ImageJ};
+  if (!grid.unit.empty()) tags.calibration["unit"] = grid.unit;
+  if (with_slice_spacing) tags.calibration["spacing"] = fmt::format("{}", depth);
+  return tags;
+}
+
 TiffTags refined(TiffTags tags, const Grid::Vector& factors) {
   tags.y_resolution *= static_cast<float>(factors[1]);
   tags.x_resolution *= static_cast<float>(factors[2]);

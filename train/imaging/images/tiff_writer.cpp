@@ -102,7 +102,8 @@ void write_tiff(const std::filesystem::path& file, const Image& image) {
   const ImageGeometry* geometry = image.source.geometry.get();
   const ImageGeometry layout = layout_of_result(image, geometry != nullptr && geometry->tiff);
   const Shape& size = layout.stored;
-  const TiffTags tags = layout.tiff ? *layout.tiff : TiffTags();
+  const bool has_slice_spacing = geometry != nullptr && geometry->knows_slice_spacing && !layout.two_axes;
+  const TiffTags tags = layout.tiff ? *layout.tiff : tags_of_grid(layout.grid, has_slice_spacing);
   const Encoding encoding = stored_encoding(image);
   errno = 0;
   const TiffFile tiff =
