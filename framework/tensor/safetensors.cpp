@@ -207,7 +207,7 @@ TensorFile decode_safetensors(std::string_view bytes, const std::string& origin)
   } catch (const SystemError&) {
     throw;
   } catch (const Error& error) {
-    fail<InputError>("{}: cannot be read as safetensors: {}", origin, error.what());
+    fail<InputError>("{}: cannot be read as safetensors, the format of models and weights: {}", origin, error.what());
   } catch (const Json::exception& error) {
     fail<InputError>("{}: cannot be read as safetensors: its header is malformed ({})", origin, error.what());
   }

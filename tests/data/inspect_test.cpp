@@ -83,7 +83,7 @@ TEST_F(Downloads, FoldersAreFoundByTheirNames) {
       [&] {
         inspect({"one/a#.png", "two/b#.png"});
       },
-      Refuses("two folders called images and masks", "data.train.images="));
+      Refuses("two that are called images and masks", "data.train.images="));
 }
 
 TEST_F(Downloads, TwoSetsSideBySideMayBothBeMeant) {

@@ -438,7 +438,7 @@ def test_a_plugin_adds_annotations_and_images() -> None:
 def test_what_lacks_the_extra_says_how_to_get_it() -> None:
     outlined(lambda _: [feature([box(0, 0, 4, 4)])])
     save("all.json", coco(NAMES, []))
-    advice, native = "pip install 'tapeline[formats]'", os.environ["TAPELINE_COMMAND"]
+    advice, native = "tapeline[formats]", os.environ["TAPELINE_COMMAND"]
     for targets in "outlines", "all.json":
         assert advice in run(native, "check", "config.yaml", f"data.train.targets={targets}", status=2).stderr
     Path("images/b.ome.zarr").mkdir()

@@ -99,7 +99,7 @@ TEST_F(Tasks, KeysOfWhatIsRegisteredLaterKeepTheirLinesAndFolders) {
       put("sub/config.yaml", "model: {type: late, notes: 1.10}\ndata:\n  task: late\n  file: a\n  points: 3");
   const RunConfig good = load_config(file), bad = load_config(file, {"data.points=0"}),
                   misspelt = parse_config("data:\n  task: late\n  pints: 3", file);
-  EXPECT_THAT([&] { train(good); }, Refuses("config.yaml:3: data.task", "no plugin has registered"));
+  EXPECT_THAT([&] { train(good); }, Refuses("config.yaml:3: data.task", "needs its plugin"));
   add_task<ToyTask>("late");
   models().add<LineOptions>("late", [](const LineOptions& options) { return std::make_unique<Line>(options); });
   EXPECT_EQ(validated(good).model.options.text("notes"), root / "sub/1.10");

@@ -134,7 +134,7 @@ TEST(ObjectTable, MeasuresPiecesInTheFilesUnits) {
   DataSpec spec = segmentation_spec(3);
   spec.classes.classes[2].name = "=cell";
   const PredictOptions options{.objects = testing::TempDir() + "never written.csv"};
-  const Companions companions(options, spec, "");
+  const Companions companions(options, spec, {}, "");
   EXPECT_EQ(
       companions.table_header(),
       "image,object,class,pixels,size,unit,center_x,center_y,center_z,mean_intensity,min_x,min_y,min_z,max_x,max_y,"
@@ -162,6 +162,14 @@ class Results : public Project {
       }
       ++index;
     });
+  }
+  /// The speck is in one training mask.
+  void write_squares_with_speck(int pixels) const {
+    write_squares();
+    const fs::path first = masks_of(kShortSighted, true).begin()->second;
+    Image mask = read_image(first);
+    std::fill_n(&mask.values[31 * 32], pixels, 1);
+    write_image(first, mask);
   }
   Evaluation evaluated(const std::string& model, const std::string& clean_up = "auto") const {
     return Predictor(root / model, {.clean_up = clean_up}).evaluate({root / "images", root / "masks"});
@@ -232,21 +240,13 @@ TEST_F(Results, AFittedCleanUpIsKeptAppliedReportedAndRepeated) {
 }
 
 TEST_F(Results, NoRuleIsFittedThatATrainingMaskContradicts) {
-  write_squares();
-  const std::string first = masks_of(kShortSighted, true).begin()->second;
-  Image mask = read_image(first);
-  std::fill_n(&mask.values[31 * 32], 3, 1);
-  write_image(first, mask);
+  write_squares_with_speck(3);
   run("run", kShortSighted);
   EXPECT_EQ(evaluated("run").clean_up, "");
 }
 
 TEST_F(Results, ASlipOfTheBrushBarsNoRule) {
-  write_squares();
-  const std::string first = masks_of(kShortSighted, true).begin()->second;
-  Image mask = read_image(first);
-  std::fill_n(&mask.values[31 * 32], 2, 1);
-  write_image(first, mask);
+  write_squares_with_speck(2);
   const Config own = config(kShortSighted);
   EXPECT_GT(CleanUp::allowed_by(Dataset(own, task_definition(own.data.task), 1)).rules.at(1).largest_within, 0);
 }
@@ -275,6 +275,41 @@ TEST_F(Results, AStudyCleansUpAsItsFoldsDo) {
   EXPECT_TRUE(std::ranges::all_of(held_out.images, &ImageScore::chose_clean_up));
   EXPECT_THAT(evaluated("study").clean_up, HasSubstr("largest"));
   EXPECT_EQ(verify_run(root / "study").difference, "");
+}
+
+TEST_F(Results, ATableLosesNoRowsOfOtherImages) {
+  run("run", {"train.steps=30"});
+  const auto predict = [&](const std::string& input) {
+    return command({"predict", "run", input, "--out", "out", "--objects", "a.csv"});
+  };
+  fs::copy(root / "images/0.png", root / "images/=a, \"b\".png");
+  ASSERT_EQ(predict("images/0.png").status, 0);
+  ASSERT_EQ(predict("images").status, 0);
+  const std::string whole = read_file(root / "a.csv");
+  EXPECT_THAT(predict("images/0.png").err, HasSubstr("a.csv: has rows for other images"));
+  EXPECT_EQ(read_file(root / "a.csv"), whole);
+  EXPECT_EQ(predict("images").status, 0);
+}
+
+TEST_F(Results, ATableIsReplacedForAllTimePointsOfItsImages) {
+  const PredictOptions options{.objects = root / "a.csv"};
+  write_output(options.objects, "image,object\n\"a, time point 0\",1\n\"a, time point 1\",1\nab,1\n");
+  const auto replace_for = [&](const std::vector<CaseFiles>& cases) {
+    return Companions(options, segmentation_spec(2), cases, root).any();
+  };
+  EXPECT_TRUE(replace_for({{"a"}, {"ab"}, {"c"}}));
+  EXPECT_THAT([&] { replace_for({{"a"}}); }, Refuses("other images"));
+  EXPECT_THAT([&] { replace_for({{"ab"}}); }, Refuses("other images"));
+}
+
+TEST_F(Results, ATableInSeveralUnitsGetsAWarning) {
+  run("run", {"train.steps=30"});
+  const Strings predict = {"predict", "run", "images", "--out", "out", "--objects", "a.csv"};
+  EXPECT_THAT(command(predict).err, Not(HasSubstr("cannot all be compared")));
+  Image scaled = read_image(root / "images/0.png");
+  set_spacing(scaled, {0.5, 0.5}, "um");
+  write_image(root / "images/scaled.tif", scaled);
+  EXPECT_THAT(command(predict).err, HasSubstr("it measures 0 in pixels, and scaled in um"));
 }
 
 TEST_F(Results, OverlaysReplaceNoFileOfAUsersAndGoWithTheirResults) {

@@ -278,8 +278,8 @@ RunConfig validated(const RunConfig& config) {
 
 std::unique_ptr<Task> read_task(const RunConfig& config) {
   if (!tasks().has(config.task)) {
-    fail<InputError>("{} is '{}', which no plugin has registered (known: {})", config.where("data.task"), config.task,
-                     join(tasks().names(), ", "));
+    fail<InputError>("{} is '{}', but the tasks are {}. Any other needs its plugin", config.where("data.task"),
+                     config.task, join(tasks().names(), ", "));
   }
   std::unique_ptr<Task> task = tasks().at(config.task)();
   config::Reader().read_task_keys(config::with_origins(config.task_settings, config), *task);

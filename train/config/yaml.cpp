@@ -248,7 +248,8 @@ YamlNode parse_override(const std::string& assignment) {
   const std::string key = "." + assignment.substr(0, equals);
   if (equals == std::string::npos || key.ends_with('.') || key.find("..") != std::string::npos ||
       std::ranges::count(key, '.') > kMaxDepth) {
-    fail<InputError>("{}: '{:.200}' is not of the form key.path=value", origin, assignment);
+    fail<InputError>("{}: '{:.200}' is not of the form key.path=value. Put a setting that has spaces in quotes", origin,
+                     assignment);
   }
   const std::string text = assignment.substr(equals + 1);
   YamlNode node{.kind = YamlNode::Scalar, .text = text, .origin = origin, .folder = folder};

@@ -344,8 +344,7 @@ void RunWriter::warn_of_poor_result(const Validation& latest) {
   if (best.step == 0) {
     monitor_->warning(
         fmt::format("{}the starting weights score {} and the latest {}, so best.safetensors holds the starting "
-                    "weights. Try a lower "
-                    "optimizer.lr, or train on the old and new cases together",
+                    "weights. Try more steps or a lower optimizer.lr, and keep the old cases in data.train",
                     kPoorResult, describe(best.score), describe(latest.scores.score)));
   }
   if (latest.baseline && best.lead_over(latest.baseline->score) < latest.baseline->margin) {

@@ -222,8 +222,8 @@ class Mask:
             return self._values.get("")
         known = ", ".join(sorted(self._values)[:12])
         raise InputError(
-            f"has the class '{shape.name[:60]}', which is none of {known}. Give each class its name in data.classes, "
-            "or list those that you want in data.mask_layers"
+            f"has the class '{shape.name[:60]}', which is none of {known}. Leave data.classes out to take the "
+            "annotations' own classes, name this one there, or list those that you want in data.mask_layers"
         )
 
     def read(self, start: Sequence[int], size: Sequence[int]) -> Array:

@@ -218,21 +218,22 @@ void check_image_keys(const TrainerConfig& c, DataConfig& d, bool needs_targets,
   const Fold fold = std::holds_alternative<Fold>(d.val) ? std::get<Fold>(d.val) : Fold();
   require(fold.fold < fold.folds, "data.val.fold", fmt::format("counts from 0, so it must be below {}", fold.folds));
   require(!d.threshold || d.classes.size() <= 2, "data.threshold", "makes two classes, but data.classes has more");
+  constexpr const char* kOnlyForSegmentation = "is for segmentation, so leave it out with this data.task";
   const bool has_layers = d.mask_layers && !d.mask_layers->empty();
   if (d.task != ImageTaskKind::Segmentation) {
     for (const auto& [key, is_set] : {std::pair("data.classes", !d.classes.empty()),
                                       {"data.threshold", d.threshold.has_value()},
                                       {"data.mask_layers", has_layers}})
-      require(!is_set, key, "is for segmentation");
+      require(!is_set, key, kOnlyForSegmentation);
   }
   require(!has_layers || (!d.threshold && !d.mask_channel && !d.nearest_class), "data.mask_layers",
           "does not go with data.threshold, data.mask_channel or data.nearest_class");
   require(!d.nearest_class || (!d.classes.empty() && !d.threshold), "data.nearest_class",
           "needs data.classes, and no data.threshold");
   if (!task_rules(d.task).has_masks) {
-    require(d.ignore.empty(), "data.ignore", "is for segmentation");
-    require(d.foreground_share == 0, "data.foreground_share", "is for segmentation");
-    require(!d.outer_background, "data.outer_background", "is for segmentation");
+    require(d.ignore.empty(), "data.ignore", kOnlyForSegmentation);
+    require(d.foreground_share == 0, "data.foreground_share", kOnlyForSegmentation);
+    require(!d.outer_background, "data.outer_background", kOnlyForSegmentation);
   }
   require(!d.slices || c.model.dims == 2, "data.slices", "is for model.dims: 2");
   require(!d.spacing || d.spacing->empty() || d.spacing->size() == c.model.dims, "data.spacing",

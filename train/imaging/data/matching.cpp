@@ -120,7 +120,8 @@ void divide_by_word(Listing& images, Listing& targets, bool masks) {
     break;
   }
   fail<InputError>(
-      "{}: is given for both images and targets, and the names do not tell which is which. Give each kind a folder or "
+      "{}: would have to hold both images and targets, but the names do not tell which is which. Give each kind a "
+      "folder or "
       "a pattern, {}",
       images.source.string(), advice);
 }

@@ -88,11 +88,13 @@ std::vector<std::string> Steps::differences(const Image& image) const {
   const std::vector<ChannelStatistics> statistics = measure_inside(image);
   for (size_t c = 0; c < statistics.size(); ++c) {
     if (!normalizer.is_unlike(c, statistics[c], image.type)) continue;
+    const auto& means = normalizer.ranges[c].means;
     lines.push_back(fmt::format(
         "its values{} range from {:.6g} to {:.6g} with a mean of {:.6g}, unlike the training images' from {:.6g} to "
-        "{:.6g}",
+        "{:.6g}{}",
         statistics.size() > 1 ? fmt::format(" in channel {}", c) : "", statistics[c].low, statistics[c].high,
-        statistics[c].mean, normalizer.ranges[c].lows[0], normalizer.ranges[c].highs[1]));
+        statistics[c].mean, normalizer.ranges[c].lows[0], normalizer.ranges[c].highs[1],
+        means ? fmt::format(" with means of {:.6g} to {:.6g}", (*means)[0], (*means)[1]) : ""));
     break;
   }
   return lines;

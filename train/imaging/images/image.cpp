@@ -60,7 +60,8 @@ const NamedFormat& format_of(const fs::path& file) {
   if (named != nullptr && named->first == "metaimage") return *named;  // Its lines may come in any order.
   std::vector<std::string> names;
   for (const NamedFormat& format : file_formats().entries()) names.push_back(format.first);
-  fail<InputError>("is not a file of any format that tapeline reads ({}){}", join(names, ", "), advice_on_formats());
+  fail<InputError>("is not a file of any format that tapeline reads ({}). Save a microscope's own format as OME-TIFF{}",
+                   join(names, ", "), advice_on_formats());
 }
 
 bool is_complete(const Image& image) {
@@ -395,8 +396,8 @@ std::map<std::string, fs::path> targets_in(const fs::path& path) {
 
 std::string advice_on_formats() {
   if (file_formats().has("dicom")) return "";
-  return ". DICOM, OME-Zarr and annotations need the command that the Python package brings (see "
-         "docs/installation.md): pip install 'tapeline[formats]'";
+  return ". DICOM, OME-Zarr and annotations need the command that the Python package brings: install "
+         "tapeline[formats], as docs/installation.md says";
 }
 
 std::string result_extension(const Image& result) {

@@ -452,9 +452,10 @@ ClassMap find_classes(const std::vector<Surveyed>& cases, const Config& config, 
                   [&](const MaskValue& value) { return map.label_of(value, cases[i].mask.palette).has_value(); });
     if (!cases[i].mask.fault.empty()) findings.problems.push_back(file + ": " + cases[i].mask.fault);
     if (unlisted.empty()) continue;
-    findings.problems.push_back(
-        fmt::format("{}: holds {}, which neither data.ignore nor {} has; for soft edges set data.nearest_class: true",
-                    file, listed(unlisted), config.where("data.classes")));
+    findings.problems.push_back(fmt::format(
+        "{}: holds {}, which no class has ({}). Add that to a class or to data.ignore, or if the masks have "
+        "soft edges, set data.nearest_class: true",
+        file, listed(unlisted), config.where("data.classes")));
   }
   // The classes may merge the labels that differ, so this is no question.
   std::vector<ClassEntry> none;

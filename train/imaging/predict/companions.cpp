@@ -5,6 +5,8 @@
 #include <tapeline/text.h>
 
 #include <Eigen/Eigenvalues>
+#include <fstream>
+#include <set>
 
 #include "train/imaging/data/large_case.h"
 #include "train/imaging/images/formats.h"
@@ -183,6 +185,25 @@ CsvRow table_row(const std::string& name, const FoundObject& object, const Pose&
   return row;
 }
 
+/// Predicting one image again must not cost the measurements of all the others.
+void require_no_other_rows(const fs::path& table, const std::vector<CaseFiles>& cases) {
+  // How the rows of these cases start, backwards, so that `lower_bound` finds a row's start.
+  std::set<std::string, std::greater<>> starts;
+  for (const CaseFiles& files : cases) {
+    const std::string whole = csv_line({{"", files.name}}), timed = csv_line({{"", files.name + kTimePointMark}});
+    starts.insert({whole.substr(0, whole.size() - 1) + ',', timed.substr(0, timed.rfind('"'))});
+  }
+  std::ifstream stream(table);
+  std::string row;
+  for (std::getline(stream, row); std::getline(stream, row);) {
+    if (const auto start = starts.lower_bound(row); start != starts.end() && row.starts_with(*start)) continue;
+    fail<InputError>(
+        "{}: has rows for other images than these, which a new table would lose. Give the table another name, "
+        "predict all the images together, or remove it",
+        table.string());
+  }
+}
+
 void add_outlines(const std::vector<FoundObject>& objects, const Image& image, int64_t pass, Outlines& outlines) {
   const Image shell{.size = image.size, .source = image.source};
   const bool is_series = volume_count(shell) > 1;
@@ -213,19 +234,22 @@ Registry<std::function<OutlineWriter()>>& outline_formats() {
   return *registry;
 }
 
-Companions::Companions(const PredictOptions& options, const DataSpec& spec, fs::path out)
+Companions::Companions(const PredictOptions& options, const DataSpec& spec, const std::vector<CaseFiles>& cases,
+                       fs::path out)
     : options_(options), spec_(spec), out_(std::move(out)) {
   for (const std::string& format : options.outlines) {
     if (outline_formats().entries().empty())
       fail<InputError>(
-          "outlines need the command that the Python package brings (see docs/installation.md): pip install "
-          "'tapeline[formats]'");
+          "outlines need the command that the Python package brings: install tapeline[formats], as "
+          "docs/installation.md says");
     writers_[format == "roi" ? ".zip" : "." + format] = outline_formats().at(format)();
   }
   if (any() && !spec.learns_labels())
     fail<InputError>("a {} model finds no objects, so it has no table of them, overlays or outlines",
                      task_rules(spec.task).name);
-  if (!options.objects.empty()) require_replaceable(options.objects);
+  if (options.objects.empty()) return;
+  require_replaceable(options.objects);
+  require_no_other_rows(options.objects, cases);
 }
 
 std::string Companions::table_header() const {
@@ -254,6 +278,8 @@ Companions::Made Companions::make(const std::string& name, const ModelCase& inpu
     if (!writers_.empty()) add_outlines(objects, image, pass, made.outlines);
     if (options_.objects.empty()) continue;
     measure_intensities(objects, image);
+    if (!objects.empty())
+      made.unit = !pose.grid.unit.empty() ? pose.grid.unit : pose.grid.has_spacing() ? "an unnamed unit" : "pixels";
     for (const FoundObject& object : objects)
       made.table_rows += csv_line(table_row(pass_name(name, input, pass), object, pose, spec_));
   }

@@ -41,9 +41,11 @@ struct ModelCase {
   std::optional<CaseFiles> large;
 };
 
+inline constexpr const char* kTimePointMark = ", time point ";
+
 /// For a row of a table.
 inline std::string pass_name(const std::string& name, const ModelCase& input, size_t pass) {
-  return input.passes.size() == 1 ? name : fmt::format("{}, time point {}", name, pass);
+  return input.passes.size() == 1 ? name : fmt::format("{}{}{}", name, kTimePointMark, pass);
 }
 
 /// A model on the CPU, with what it takes and gives.

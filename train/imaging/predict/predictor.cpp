@@ -5,6 +5,7 @@
 #include <tapeline/text.h>
 
 #include <atomic>
+#include <set>
 
 #include "train/imaging/predict/case_loop.h"
 #include "train/imaging/predict/evaluation.h"
@@ -30,6 +31,20 @@ void append_time_point(Image& series, Image part, const ModelCase& input) {
   series.source = input.source;
   series.type = std::max(series.type, part.type);
   if (part.nodata) series.nodata = part.nodata;
+}
+
+/// A case without rows in the table has no unit.
+void warn_of_mixed_units(const std::vector<std::string>& units, const std::vector<CaseFiles>& cases, Monitor& monitor) {
+  std::set<std::string> seen = {""};
+  std::vector<std::string> examples;
+  for (size_t i = 0; i < units.size(); ++i) {
+    if (seen.insert(units[i]).second) examples.push_back(fmt::format("{} in {}", cases[i].name, units[i]));
+  }
+  if (examples.size() < 2) return;
+  monitor.warning(
+      fmt::format("the table's sizes cannot all be compared, since the files' pixel sizes have different units or are "
+                  "missing: it measures {}. Sort it by the column unit, or give each file its pixel size",
+                  join(examples, ", and ")));
 }
 
 }  // namespace
@@ -122,7 +137,7 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
                                                Monitor& monitor) {
   Findings findings;
   CaseLoop loop(find_inputs(inputs, state_->spec().channel_files, findings), findings, monitor);
-  const Companions companions(state_->options, state_->spec(), out);
+  const Companions companions(state_->options, state_->spec(), loop.cases, out);
   // A new result removes its earlier outlines, which the run may have learnt from.
   std::vector<fs::path> folders = {out / "outlines", out};
   if (state_->options.overlays) folders.push_back(out / "overlays");
@@ -134,7 +149,7 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
   if (const std::string rules = state_->ensemble.clean_up(); !rules.empty())
     monitor.note(fmt::format("Clean-up: {}. --clean-up none leaves the results as they are", rules));
 
-  std::vector<std::string> object_rows(loop.cases.size());
+  std::vector<std::string> object_rows(loop.cases.size()), units(loop.cases.size());
   std::vector<fs::path> written(loop.cases.size());
   std::atomic<int64_t> removed = 0;
   const auto write = [&](size_t index, ModelCase input) {
@@ -153,6 +168,7 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
     }
     companions.write(name, made, replaced);
     object_rows[index] = std::move(made.table_rows);
+    units[index] = std::move(made.unit);
     written[index] = std::move(file);
   };
   const auto read = [&](const CaseFiles& files) { return state_->ensemble.read(files, companions.any()); };
@@ -161,6 +177,7 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
   std::erase(written, fs::path());
   if (removed > 0)
     monitor.note(fmt::format("The probabilities of {} replaced results are removed with them", removed.load()));
+  warn_of_mixed_units(units, loop.cases, monitor);
   if (!table.empty() && !written.empty())
     loop.attempt([&] { write_output(table, companions.table_header() + join(object_rows, "")); });
   loop.fail_if_any({.written = written});

@@ -21,8 +21,9 @@ bool remove_result(const std::filesystem::path& file);
 /// What goes with the results of masks, as the options ask: the table of objects, overlays and outlines.
 class Companions {
  public:
-  /// Throws InputError if they cannot be made.
-  Companions(const PredictOptions& options, const DataSpec& spec, std::filesystem::path out);
+  /// Throws InputError if they cannot be made, or if the table would replace one with rows of other cases.
+  Companions(const PredictOptions& options, const DataSpec& spec, const std::vector<CaseFiles>& cases,
+             std::filesystem::path out);
 
   /// If so, `make` needs each pass's `original`.
   bool any() const { return !options_.objects.empty() || options_.overlays || !writers_.empty(); }
@@ -30,6 +31,8 @@ class Companions {
 
   struct Made {
     std::string table_rows;
+    /// Of the lengths in those rows.
+    std::string unit;
     std::string overlay;
     Outlines outlines;
   };
