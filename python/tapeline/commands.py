@@ -13,10 +13,12 @@ from typing import Any
 
 from . import _core
 from .errors import InputError
-from .images import Cases, engine_images, named
+from .images import CaseForm, Cases, case_images, named
 from .monitors import listening
 from .plugins import passing
 from .training import ModelFactory, PathLike, Settings, assignments, load_config
+
+CASE_PARTS = ("images", "targets", "scored")
 
 
 def run(
@@ -42,7 +44,7 @@ def run(
 
 
 @contextmanager
-def folders(cases: PathLike | Cases, parts: Sequence[str], dims: int) -> Iterator[dict[str, Path]]:
+def folders(cases: PathLike | Cases, parts: Sequence[str], form: CaseForm) -> Iterator[dict[str, Path]]:
     """A folder for each part of the cases. Arrays go through temporary files, and so are judged as files are."""
     if isinstance(cases, str | os.PathLike):
         yield {parts[0]: Path(cases)}
@@ -52,19 +54,31 @@ def folders(cases: PathLike | Cases, parts: Sequence[str], dims: int) -> Iterato
         for name, key in named(cases).items():
             if "/" in name or name.startswith(".") or not name:
                 raise InputError(f"'{name}' cannot name a case: it must be fit for a file's name")
-            for part, image in zip(parts, engine_images(cases[key], dims), strict=False):
+            for part, image in zip(parts, case_images(name, cases[key], form, parts.count("images")), strict=False):
                 made.setdefault(part, Path(root, part)).mkdir(exist_ok=True)
                 _core.write_image(str(made[part] / f"{name}.tif"), image)
         if not made:
             raise InputError("there are no cases")
-        yield made
+        try:
+            yield made
+        except InputError as error:
+            raise InputError(str(error).replace(root + os.sep, "")) from None
+
+
+def _form_of(settings: Settings | None, dims: int = 2, task: str | None = None) -> CaseForm:
+    def setting(section: str, key: str, default: Any) -> Any:
+        given = settings or {}
+        return given.get(f"{section}.{key}", given.get(section, {}).get(key, default))
+
+    slices = setting("data", "slices", False) is True
+    return CaseForm(setting("model", "dims", dims), slices, task or setting("data", "task", "segmentation"))
 
 
 def score(
     predictions: Any,
     targets: Any,
     *,
-    task: str = "segmentation",
+    task: str | None = None,
     dims: int = 2,
     settings: Settings | None = None,
     **options: Any,
@@ -74,7 +88,7 @@ def score(
     Args:
         predictions: A folder, one array, a list of arrays, or a dict of them by name.
         targets: The same.
-        task: segmentation, instances or regression.
+        task: segmentation, which is the default, instances or regression.
         dims: 3 if the arrays are volumes.
         settings: What the masks mean, as in a config: `{"data.classes": [0, 255]}`.
     """
@@ -84,11 +98,11 @@ def score(
         given = {"predictions": predictions, "targets": targets}
         return dict(run("score", [], given | {"task": task} | options, settings=settings))
     sides = [each if isinstance(each, Mapping | list | tuple) else [each] for each in (targets, predictions)]
-    keys = named(sides[0])
-    if keys.keys() != named(sides[1]).keys():
+    keys = [named(side) for side in sides]
+    if keys[0].keys() != keys[1].keys():
         raise InputError("the predictions and the targets must have the same names, or be equally many")
-    pairs = {name: [side[key] for side in sides] for name, key in keys.items()}
-    with folders(pairs, ("targets", "predictions"), dims) as made:
+    pairs = {name: [side[own[name]] for side, own in zip(sides, keys, strict=True)] for name in keys[0]}
+    with folders(pairs, ("targets", "predictions"), _form_of(settings, dims, task)) as made:
         return dict(run("score", [], {**made, "task": task, **options}, settings=settings))
 
 
@@ -112,17 +126,13 @@ def plan(
     is_folder = isinstance(data, str | os.PathLike)
     if out is not None and not is_folder:
         raise InputError("a config file cannot name arrays, so `out` needs a folder of data")
-    dims = (settings or {}).get("model.dims", 2)
-    with folders(data, ("images", "targets"), dims) as made, tempfile.TemporaryDirectory(prefix="tapeline-") as scratch:
-        file = out or Path(scratch, "config.yaml")
-        run(
-            "plan",
-            [made["images"] if is_folder else made["images"].parent],
-            {"minutes": minutes, "out": file},
-            None,
-            progress,
-            settings,
-        )
+    with (
+        folders(data, CASE_PARTS, _form_of(settings)) as made,
+        tempfile.TemporaryDirectory(prefix="tapeline-") as scratch,
+    ):
+        file, root = out or Path(scratch, "config.yaml"), made["images"] if is_folder else made["images"].parent
+        places = {} if is_folder else {f"data.train.{part}": folder for part, folder in made.items()}
+        run("plan", [root], {"minutes": minutes, "out": file}, None, progress, {**(settings or {}), **places})
         config = load_config(file)
     if not is_folder:
         del config["data"]["train"]

@@ -27,10 +27,11 @@ class Image:
 
     Attributes:
         values: An array, or anything with `shape`, `dtype` and slicing.
-        spacing: A pixel's length along each spatial axis.
+        spacing: A pixel's length along each spatial axis, in the array's order.
         unit: That of `spacing`, such as "mm" or "um".
         nodata: The value, which may be NaN, of pixels that hold no data.
         axes: A letter for each axis, from Z, Y, X and C, as in "CYX". It settles what the shape leaves open.
+            Bare arrays of the same case, and a prediction's result, have their spatial axes in this order too.
     """
 
     values: Any
@@ -38,6 +39,19 @@ class Image:
     unit: str = ""
     nodata: float | None = None
     axes: str | None = None
+
+
+@dataclass(frozen=True)
+class CaseForm:
+    """What a config or a model expects of a case's arrays."""
+
+    dims: int = 2
+    slices: bool = False
+    task: str = "segmentation"
+
+    @property
+    def has_labels(self) -> bool:
+        return self.task != "regression"
 
 
 Cases: TypeAlias = Mapping[str, Sequence[Any]] | Sequence[Sequence[Any]]
@@ -51,6 +65,10 @@ def as_image(given: Any) -> Image:
 
 def _spatial(count: int) -> str:
     return "ZYX"[-count:]
+
+
+def without_channels(axes: str) -> str:
+    return axes.replace("C", "")
 
 
 def axes_for_model(shape: Sequence[int], dims: int, channels: int) -> str:
@@ -80,8 +98,9 @@ def axes_of_case(shapes: Sequence[Sequence[int]], dims: int, slices: bool = Fals
         return ["C" * (rank - count) + _spatial(count) for rank in ranks]
     if min(ranks) > count and len(first) == 1 and shapes[0][-1] > _MOST_COLOURS:
         raise InputError(
-            f"arrays of the shape {list(shapes[0])} can be read in several ways by a {dims}-D model. For volumes, set "
-            'model.dims=3 or data.slices=true; for channels, give `tl.Image(array, axes="YXC")` or "CYX"'
+            f"arrays of the shape {list(shapes[0])} can be read in several ways by a {dims}-D model. Name the axes, "
+            'as in `tl.Image(array, axes="ZYX")`, "YXC" or "CYX". To train on volumes, set model.dims=3 or '
+            "data.slices=true"
         )
     return [_spatial(count) + "C" * (rank - count) for rank in ranks]
 
@@ -101,13 +120,21 @@ class _Regions:
         np.frombuffer(out, np.float32)[:] = _channels_last(values, self._axes).reshape(-1)
 
 
+def _has_large_labels(values: Array) -> bool:
+    """Whether float32, in which the library holds values, could merge some."""
+    if values.dtype.kind != "f":
+        return max(int(values.max()), -int(values.min())) > 2**24
+    with np.errstate(over="ignore"):
+        return values.itemsize > 4 and bool(np.any((np.abs(values) > 2**24) & (values.astype(np.float32) != values)))
+
+
 def _plain(source: Any, is_mask: bool) -> Array:
     if isinstance(source, np.ma.MaskedArray) and np.any(source.mask):
         raise InputError("a masked array's mask would be lost: give `tl.Image(array.filled(VALUE), nodata=VALUE)`")
     values = np.asarray(source)
     if values.dtype.kind not in "biuf" or values.size == 0:
         raise InputError(f"an image holds numbers, but this array is {values.dtype.name} {list(values.shape)}")
-    if is_mask and values.dtype.kind in "iu" and max(int(values.max()), -int(values.min())) > 2**24:
+    if is_mask and _has_large_labels(values):
         raise InputError("a label in an array may be at most 2^24; number the objects from 1")
     return values
 
@@ -116,12 +143,24 @@ def _channels_last(values: Array, axes: str) -> Array:
     return values.transpose([axes.index(axis) for axis in "ZYXC" if axis in axes])
 
 
+def _reordered(lengths: Sequence[float], axes: str, other_axes: str) -> list[float]:
+    """A spacing for the same spatial axes in another order. One that does not fit is left for the library to refuse."""
+    given, wanted = without_channels(axes), without_channels(other_axes)
+    if len(lengths) != len(given) or sorted(given) != sorted(wanted):
+        return list(lengths)
+    return [lengths[given.index(axis)] for axis in wanted]
+
+
+def _check_axes(axes: str, shape: Sequence[int]) -> None:
+    if len(axes) != len(shape) or len(axes) != len(set(axes)) or not set("YX") <= set(axes) <= set("ZYXC"):
+        raise InputError(f"'{axes}' does not name the axes of an array of the shape {list(shape)}")
+
+
 def engine_image(image: Image, axes: str, is_mask: bool = False, channels: int | None = None) -> _core.Image:
     """An image whose values have these axes: a copy, or its regions if it is large. `channels` are a model's."""
     source, shape = image.values, tuple(image.values.shape)
+    _check_axes(axes, shape)
     order = [axis for axis in "ZYXC" if axis in axes]
-    if sorted(axes) != sorted(order) or len(axes) != len(shape) or not {"Y", "X"} <= set(axes):
-        raise InputError(f"'{axes}' does not name the axes of an array of the shape {list(shape)}")
     is_large = math.prod(shape) > _MOST_COPIED
     # A corner tells the type of an array that is not in memory.
     is_far = is_large and type(source) is not np.ndarray
@@ -138,27 +177,36 @@ def engine_image(image: Image, axes: str, is_mask: bool = False, channels: int |
         kind = "int32" if fits else "float32"
     copy = np.empty(0, np.float32) if is_large else np.asarray(_channels_last(values, axes), np.float32, order="C")
     size = [sizes[axis] for axis in order if axis != "C"]
-    made = _core.make_image(
-        size, count, memory_of(copy), _SAMPLE_TYPES.index(kind), list(image.spacing), image.unit, image.nodata
-    )
+    spacing = _reordered(image.spacing, axes, "".join(order))
+    made = _core.make_image(size, count, memory_of(copy), _SAMPLE_TYPES.index(kind), spacing, image.unit, image.nodata)
     if is_large:
         _core.set_regions(made, _Regions(source, axes, count, is_mask))
     return made
 
 
-def engine_images(arrays: Sequence[Any], dims: int, slices: bool = False) -> list[_core.Image]:
-    """Copies arrays that lie on one grid: an image, and then masks or targets, which take its spacing."""
-    images = [as_image(each) for each in arrays]
-    shapes = [tuple(each.values.shape) for each in images]
+def _axes_of_images(images: Sequence[Image], form: CaseForm) -> list[str]:
+    """An array without `axes` has its spatial ones in the order of the first that names them."""
+    bare = [each.values.shape for each in images if each.axes is None]
+    first = next((each for each in images if each.axes is not None), None)
+    if first is None or first.axes is None:
+        return axes_of_case(bare, form.dims, form.slices)
+    _check_axes(first.axes, first.values.shape)
+    spatial = without_channels(first.axes)
+    grid = [first.values.shape[first.axes.index(axis)] for axis in spatial]
+    letters = str.maketrans(_spatial(len(spatial)), spatial)
+    guessed = (axes.translate(letters) for axes in axes_of_case([grid, *bare], len(spatial))[1:])
+    return [next(guessed) if each.axes is None else each.axes for each in images]
+
+
+def engine_images(arrays: Sequence[Any], form: CaseForm, inputs: int = 1) -> list[_core.Image]:
+    """Copies arrays on one grid: so many `inputs`, and then masks or targets. All get the first's spacing."""
+    images, made = [as_image(each) for each in arrays], []
+    axes = _axes_of_images(images, form)
     for index, image in enumerate(images):
-        if image.axes is not None and len(image.axes) == len(shapes[index]):
-            sizes = dict(zip(image.axes, shapes[index], strict=True))
-            shapes[index] = tuple(sizes[axis] for axis in "ZYX" if axis in sizes)
-    is_open = any(each.axes is None for each in images)
-    guessed = axes_of_case(shapes, dims, slices) if is_open else [""] * len(images)
-    grid = images[0]
-    images = [each if len(each.spacing) else replace(each, spacing=grid.spacing, unit=grid.unit) for each in images]
-    return [engine_image(each, each.axes or guessed[index], index > 0) for index, each in enumerate(images)]
+        if len(image.spacing) == 0:
+            image = replace(image, spacing=_reordered(images[0].spacing, axes[0], axes[index]), unit=images[0].unit)
+        made.append(engine_image(image, axes[index], form.has_labels and index >= inputs))
+    return made
 
 
 def _array_in_memory(image: _core.Image) -> Array:
@@ -169,10 +217,12 @@ def _array_in_memory(image: _core.Image) -> Array:
     return values.astype(kind)
 
 
-def array_of(image: _core.Image, out: Any = None) -> Any:
-    """The values as Pillow or tifffile would read them from a file, channels last. `out` gets them by tiles."""
+def array_of(image: _core.Image, out: Any = None, axes: str = "") -> Any:
+    """The values, with any channels last, and the other axes in the order of `axes`. `out` gets them by tiles."""
     size, kind = list(image.size), np.dtype(_SAMPLE_TYPES[image.type])
-    shape = (*size, *[image.channels][: image.channels > 1])
+    upright = _spatial(len(size))
+    order = [upright.index(axis) for axis in without_channels(axes) or upright]
+    shape = (*(size[axis] for axis in order), *[image.channels][: image.channels > 1])
     if out is None:
         out = np.empty(shape, kind)
     elif tuple(out.shape) != shape or not np.can_cast(kind, out.dtype):
@@ -181,8 +231,8 @@ def array_of(image: _core.Image, out: Any = None) -> Any:
     for start in itertools.product(*(range(0, extent, side) for extent, side in zip(size, sides, strict=True))):
         counts = [min(side, extent - first) for first, side, extent in zip(start, sides, size, strict=True)]
         tile = _core.crop(image, [0, *start][-3:], [1, *counts][-3:])
-        box = tuple(slice(first, first + count) for first, count in zip(start, counts, strict=True))
-        out[box] = _array_in_memory(tile)
+        box = tuple(slice(start[axis], start[axis] + counts[axis]) for axis in order)
+        out[box] = np.moveaxis(_array_in_memory(tile), order, range(len(order)))
     return out
 
 
@@ -193,13 +243,23 @@ def named(cases: Mapping[str, Any] | Sequence[Any]) -> dict[str, Any]:
     return {str(index).zfill(len(str(len(cases)))): index for index in range(len(cases))}
 
 
+def case_images(name: str, case: Any, form: CaseForm, inputs: int = 1) -> list[_core.Image]:
+    """As `engine_images`, with errors that name the case."""
+    if not isinstance(case, tuple | list) or len(case) not in (2, 3):
+        raise InputError(f"the case '{name}' must be (image, target), or (image, target, scored)")
+    try:
+        return engine_images(case, form, inputs)
+    except InputError as error:
+        raise InputError(f"the case '{name}': {error}") from None
+
+
 class CaseSource:
     """Cases as the imaging library reads them: one at a time, and again if its cache has no room."""
 
-    def __init__(self, cases: Cases, dims: int, slices: bool) -> None:
+    def __init__(self, cases: Cases, form: CaseForm) -> None:
         self._cases: Any = cases
         self._keys = list(named(cases).items())
-        self._dims, self._slices = dims, slices
+        self._form = form
         self._one_at_a_time = threading.Lock()
 
     def names(self) -> list[str]:
@@ -208,10 +268,4 @@ class CaseSource:
     def read(self, index: int) -> tuple[_core.Image | None, ...]:
         name, key = self._keys[index]
         with self._one_at_a_time:
-            case = self._cases[key]
-            if not isinstance(case, tuple | list) or len(case) not in (2, 3):
-                raise InputError(f"the case '{name}' must be (image, target), or (image, target, scored)")
-            try:
-                return (*engine_images(case, self._dims, self._slices), None)[:3]
-            except InputError as error:
-                raise InputError(f"the case '{name}': {error}") from None
+            return (*case_images(name, self._cases[key], self._form), None)[:3]

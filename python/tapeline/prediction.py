@@ -12,7 +12,7 @@ from . import _core, commands
 from .dtypes import Array
 from .errors import InputError
 from .functional import Sizes, as_list
-from .images import Cases, array_of, as_image, axes_for_model, engine_image
+from .images import CaseForm, Cases, array_of, as_image, axes_for_model, engine_image
 from .monitors import warn
 from .plugins import passing
 from .settings import long_call
@@ -21,7 +21,7 @@ from .training import ModelFactory, PathLike
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a model makes of one image. The arrays have the input's size, and any channels last.
+    """What a model makes of one image. The arrays have the input's size and order of axes, with any channels last.
 
     Attributes:
         result: A mask with the training masks' values or colours, objects' ids, or an image in the targets' units.
@@ -34,13 +34,15 @@ class Prediction:
     warnings: list[str]
 
 
-def _input_form(path: Path) -> tuple[int, int]:
-    """An input's dimensions and channels, from a model file, or any that a run or a study holds."""
+def _input_form(path: Path) -> tuple[CaseForm, int]:
+    """An input's form and channels, from a model file, or any that a run or a study holds."""
     names = "model.safetensors", "best.safetensors", "*/model.safetensors"
     with (path if path.is_file() else next(file for name in names for file in path.glob(name))).open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     data = json.loads(header["__metadata__"]["tapeline.data"])
-    return data["dims"], data.get("file_channels") or data["in_channels"]
+    return CaseForm(data["dims"], data.get("steps", {}).get("slices", False), data["task"]), data.get(
+        "file_channels"
+    ) or data["in_channels"]
 
 
 class Predictor:
@@ -90,7 +92,7 @@ class Predictor:
                 accept_unlike,
                 clean_up,
             )
-        self._dims, self._channels = _input_form(self._path)
+        self._form, self._channels = _input_form(self._path)
         self._one_at_a_time = threading.Lock()
         self._options: dict[str, Any] = {
             "device": device,
@@ -112,19 +114,20 @@ class Predictor:
         """
         if probabilities_out is not None and not self._probabilities:
             raise InputError("`probabilities_out` needs a Predictor with `probabilities=True`")
+        axes = ""
         with self._one_at_a_time, long_call():
             if isinstance(image, str | os.PathLike):
                 result, probabilities, warnings = self._predictor.predict_file(os.fspath(image))
             else:
                 given = as_image(image)
-                axes = given.axes or axes_for_model(given.values.shape, self._dims, self._channels)
+                axes = given.axes or axes_for_model(given.values.shape, self._form.dims, self._channels)
                 result, probabilities, warnings = self._predictor.predict(
                     engine_image(given, axes, False, self._channels)
                 )
         for text in warnings:
             warn(text)
-        maps = array_of(probabilities, probabilities_out) if self._probabilities else None
-        return Prediction(array_of(result, out), maps, warnings)
+        maps = array_of(probabilities, probabilities_out, axes) if self._probabilities else None
+        return Prediction(array_of(result, out, axes), maps, warnings)
 
     def predict_files(
         self, inputs: PathLike | Sequence[PathLike], out: PathLike, *, progress: bool = True, **options: Any
@@ -143,8 +146,16 @@ class Predictor:
     ) -> dict[str, Any]:
         """Scores the model on folders of images and targets, or on `{name: (image, target)}`, as `tapeline eval` does.
 
-        Further keywords are that command's options, such as `tolerance=2`.
+        Further keywords are that command's options, such as `tolerance=2`. A run knows its cases by their files, so for
+        arrays `trained_on` and the other marks of a flattered score are None.
         """
-        with commands.folders(images, ("images", "targets", "scored"), self._dims) as folders:
+        are_arrays = not isinstance(images, str | os.PathLike)
+        if are_arrays and targets is not None:
+            raise InputError("arrays go in pairs, as in `evaluate(list(zip(images, targets)))`")
+        with commands.folders(images, commands.CASE_PARTS, self._form) as folders:
             options = self._options | {"targets": targets} | folders | options
-            return dict(commands.run("eval", [self._path], options, self._model, progress))
+            scores = dict(commands.run("eval", [self._path], options, self._model, progress))
+        if are_arrays:
+            for each in scores, *scores["images"]:
+                each.update(trained_on=None, chose_checkpoint=None, chose_clean_up=None)
+        return scores

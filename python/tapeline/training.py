@@ -14,7 +14,7 @@ import numpy as np
 from . import _core
 from .curves import TensorBoard
 from .errors import InputError
-from .images import Cases, CaseSource
+from .images import CaseForm, Cases, CaseSource
 from .modules import Module
 from .monitors import Monitor, Scores, listening, saving_on_signals, scores_of
 from .plugins import passing
@@ -113,7 +113,8 @@ def _passing(objects: Objects, config: Callable[[], _core.Config]) -> AbstractCo
     for name, cases in (("cases", objects.get("cases")), ("val_cases", objects.get("val_cases"))):
         if cases is not None:
             settings = _plain(config().tree())
-            passed[name] = CaseSource(cases, settings["model"]["dims"], settings["data"].get("slices") is True)
+            form = CaseForm(settings["model"]["dims"], settings["data"].get("slices") is True, settings["data"]["task"])
+            passed[name] = CaseSource(cases, form)
     return passing(**passed)
 
 

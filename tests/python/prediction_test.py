@@ -28,7 +28,7 @@ def test_an_array_is_predicted_as_its_file_is(model: Path) -> None:
     found = predictor.predict(image)
     assert found.result.dtype == np.uint8 and (found.result == right).all() and (right == mask * 255).mean() > 0.97
     assert found.probabilities is not None and (found.probabilities.argmax(-1) * 255 == right).all()
-    for same in ("a.png", image[..., None], image.T.copy().T, tl.Image(image.T, axes="XY"), tl.tensor(image)):
+    for same in ("a.png", image[..., None], image.T.copy().T, tl.tensor(image)):
         assert (predictor.predict(same).result == right).all()
     assert predictor.predict(np.stack([image] * 2)).result.tolist() == [right.tolist()] * 2
     assert (np.asarray(Image.open(tl.Predictor(model).predict_files("a.png", "more")["results"][0])) == right).all()
@@ -107,6 +107,53 @@ def test_scores_and_plans_of_arrays_know_their_spacing(model: Path) -> None:
         name: (tl.Image(pair[0], (1 + n % 2,) * 2, "mm"), pair[1]) for n, (name, pair) in enumerate(cases().items())
     }
     assert tl.plan(mixed, minutes=0.05)["data"]["spacing"]
+
+
+def test_a_spacing_a_bare_mask_and_a_result_follow_the_arrays_axes() -> None:
+    volumes = [scene(seed, (8, 16, 12)) for seed in range(3)]
+    upright = [(tl.Image(image, (4, 1, 2), "mm"), mask) for image, mask in volumes]
+    turned = [
+        (tl.Image(np.moveaxis(image, 0, -1), (1, 2, 4), "mm", axes="YXZ"), np.moveaxis(mask, 0, -1))
+        for image, mask in volumes
+    ]
+    named = [(image, tl.Image(pair[1].T, axes="XYZ")) for (image, _), pair in zip(turned, volumes, strict=True)]
+    settings = {"model.dims": 3, "data.spacing": [2, 2, 2]}
+    runs = [tl.train(CONFIG, cases=each, overrides=settings) for each in (upright, turned, named)]
+    assert per_step(runs[0]) == per_step(runs[1]) == per_step(runs[2])
+    predictor = tl.Predictor(runs[0], probabilities=True)
+    right, found = (predictor.predict(each[0][0]) for each in (upright, turned))
+    np.testing.assert_array_equal(found.result, np.moveaxis(right.result, 0, 2))
+    np.testing.assert_array_equal(found.probabilities, np.moveaxis(right.probabilities, 0, 2))
+    mask = scene(1)[1]
+    assert tl.score(mask, tl.Image(mask, axes="XY"))["dice"] == 1
+
+
+@pytest.mark.parametrize("kind", [np.uint32, np.float64])
+def test_large_ids_are_refused_on_either_side_and_large_values_are_not(kind: Any) -> None:
+    small = np.arange(1, 5).repeat(64).reshape(16, 16)
+    large = (small + 10**8).astype(kind)
+    for pair in (small, large), (large, small):
+        with pytest.raises(tl.InputError, match="number the objects from 1"):
+            tl.score(*pair, task="instances")
+    assert tl.score(large, large, task="regression")["ssim"] == 1
+    assert tl.score({1: small}, {"1": small}, settings={"data.task": "instances"})["true_objects"] == 4
+
+
+def test_a_plan_of_arrays_minds_the_scored_pixels() -> None:
+    scored = np.ones((32, 32), bool)
+    scored[:4] = False
+    given = {name: (image, np.where(scored, mask, 7), scored) for name, (image, mask) in cases().items()}
+    assert len(tl.plan(given, minutes=0.05)["data"]["classes"]) == 2
+
+
+def test_slices_of_arrays_are_planned_and_evaluated() -> None:
+    volumes = [scene(seed, (6, 16, 16)) for seed in range(3)]
+    assert tl.plan(volumes, 0.05, settings={"data": {"slices": True}})["model"]["dims"] == 2
+    predictor = tl.Predictor(tl.train(CONFIG, cases=volumes, overrides={"data.slices": True}))
+    scores = predictor.evaluate(volumes)
+    assert len(scores["images"]) == 3 and scores["trained_on"] is None
+    with pytest.raises(tl.InputError, match="in pairs"):
+        predictor.evaluate(*zip(*volumes, strict=True))
 
 
 def test_a_plan_is_a_config_that_trains() -> None:
