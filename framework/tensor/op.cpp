@@ -23,7 +23,10 @@ std::vector<Tensor> call_opaque(const Op& op, const std::vector<Tensor>& inputs,
   const OpDefinition& definition = op.definition();
   TAPELINE_CHECK(!inputs.empty(), "{}: it needs at least one input", op.name());
   if (deterministic() && !definition.deterministic) {
-    fail<InputError>("the op '{}' does not declare itself deterministic; `deterministic: false` allows it", op.name());
+    fail<InputError>(
+        "the op '{}' does not declare itself deterministic. Set `deterministic` where it is registered, or allow it "
+        "with `deterministic: false`",
+        op.name());
   }
   std::vector<Tensor> given;
   std::vector<TensorSpec> specs;

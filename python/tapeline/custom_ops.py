@@ -22,6 +22,10 @@ Specs = list[tuple[Sequence[int], DType]]
 # The engine follows a formula by recursion.
 _MAX_LINES = 1000
 _ONLY_POINTWISE = "a formula is for one element, and takes only its arguments, numbers and pointwise ops"
+_NO_VALUE = (
+    f"{_ONLY_POINTWISE}. It has no value while it is traced, so choose with `tl.where`, and use tapeline's functions, "
+    "such as `tl.exp`, in place of NumPy's or PyTorch's"
+)
 
 
 class Formula:
@@ -61,8 +65,12 @@ class Expr(Tensor):
 
     def __getattr__(self, name: str) -> Any:
         if name == "_handle":
-            raise TypeError(f"{_ONLY_POINTWISE}. It has no value while it is traced, so choose with `tl.where`")
+            raise TypeError(_NO_VALUE)
         raise AttributeError(name)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise TypeError(_NO_VALUE)
 
     @property
     def dtype(self) -> DType:

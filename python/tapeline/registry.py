@@ -111,7 +111,10 @@ def _operand(value: Any, op: str) -> Any:
         return float(value)
     if isinstance(value, np.ndarray):
         return tensors.tensor(value)
-    raise TypeError(f"{op}: its inputs are tapeline's tensors and numbers, not {type(value)}; `tl.tensor` converts")
+    raise TypeError(
+        f"{op}: its inputs are tapeline's tensors and numbers, not {type(value)}; "
+        "`tl.tensor` converts, but leaves any gradient behind"
+    )
 
 
 def call_all(name: str, inputs: Sequence[Any], options: Options, out: Tensor | None = None) -> list[Tensor]:
@@ -155,11 +158,18 @@ class Op:
 
     def __call__(self, *inputs: Operand | None, out: Tensor | None = None, **options: Any) -> Tensor:
         """Gives the op's first result. A pointwise op can write it into `out`."""
+        if out is None:
+            return self.call(*inputs, **options)[0]
         return call_all(self.name, inputs, engine_options(options, self.options), out)[0]
 
     def call(self, *inputs: Operand | None, **options: Any) -> list[Tensor]:
         """Gives all the op's results."""
-        return call_all(self.name, inputs, engine_options(options, self.options))
+        chosen = engine_options(options, self.options)
+        for value in inputs:
+            # Inside a PyTorch module, the tensors stand in for tapeline's.
+            if on_values := getattr(type(value), "_call_on_values", None):
+                return list(on_values(lambda *values: call_all(self.name, values, chosen), inputs))
+        return call_all(self.name, inputs, chosen)
 
     def __repr__(self) -> str:
         return f"<op {self.name}, with the options {python_options(self.options)}>"

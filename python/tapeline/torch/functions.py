@@ -102,6 +102,16 @@ def _requires_grad(translation: T.Translation, tensor: torch.Tensor) -> bool:
     return translation.read(tensor).requires_grad
 
 
+def _as_array(
+    method: Callable[..., Any], translation: T.Translation, tensor: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """As in PyTorch, a gradient is not cut by accident."""
+    is_taping = torch.is_grad_enabled() and tl.grad_enabled()
+    if is_taping and _requires_grad(translation, tensor) and not kwargs.get("force"):
+        raise RuntimeError("an array or a copy of this tensor would lose its gradient; `detach()` it if that is meant")
+    return _on_values(method, translation, tensor, *args, **kwargs)
+
+
 def _set_requires_grad(translation: T.Translation, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
     if _requires_grad(translation, tensor) != requires_grad:
         if not isinstance(tensor, T.StandIn):
@@ -157,8 +167,8 @@ _Tensor: Any = torch.Tensor
 
 # What takes the place of these, with the translation as its first argument.
 METHODS: dict[Any, Callable[..., Any]] = {
-    **{each: partial(_on_values, each) for each in (_Tensor.tolist, _Tensor.numpy, _Tensor.__array__)},
-    **{each: partial(_on_values, each) for each in (_Tensor.__repr__, _Tensor.__format__)},
+    **{each: partial(_as_array, each) for each in (_Tensor.numpy, _Tensor.__array__)},
+    **{each: partial(_on_values, each) for each in (_Tensor.tolist, _Tensor.__repr__, _Tensor.__format__)},
     _Tensor.requires_grad.__get__: _requires_grad,
     _Tensor.requires_grad.__set__: _set_requires_grad,
     _Tensor.requires_grad_: _set_requires_grad,

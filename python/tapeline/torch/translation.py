@@ -111,6 +111,16 @@ class StandIn(torch.Tensor):
         layout, self.place = self.place.layout, Place(value)
         self.place.layout = layout
 
+    @staticmethod
+    def _call_on_values(function: Callable[..., list[tl.Tensor]], inputs: Sequence[Any]) -> list[StandIn]:
+        """Lets a `tl.Op`, such as a custom one, take stand-ins."""
+        if (translation := current()) is None:
+            raise UnsupportedError("an op got a tensor of tapeline's outside the translated code")
+        translation.custom_gradients.attach(translation)
+        values = [translation.read(each) if isinstance(each, torch.Tensor) else each for each in inputs]
+        results = translation.emit(function, *values, taped=torch.is_grad_enabled())
+        return [translation.stand_in(Place(each)) for each in results]
+
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if current() is None:  # It has outlived its translation, say in a module's attribute.
@@ -406,7 +416,10 @@ class Translation(TorchDispatchMode):
         # Some decompositions end in a primitive, which is defined by the op itself.
         if parts is None or (op in outer and outer[-1].namespace == "prims"):
             within = f", which {outer[0].name()} needs" if outer and outer[0] is not op else ""
-            raise UnsupportedError(f"tapeline has no translation of the op {op.name()}{within}")
+            raise UnsupportedError(
+                f"tapeline has no translation of the op {op.name()}{within}. "
+                "Write it with other ops, or keep it outside the code that runs on tapeline"
+            )
         # As in PyTorch, autocast sees the parts of a composite op, unless it has seen the whole.
         autocasts = self._autocasts
         self._autocasts = (

@@ -171,6 +171,27 @@ def test_weights_can_be_swapped_and_parts_called() -> None:
     close(model.weight.grad, np.ones((2, 2)))
 
 
+def test_a_registered_op_keeps_its_gradient_inside_a_module() -> None:
+    softsign = tl.register_op(
+        "module_softsign", expression=lambda x: x / (1 + abs(x)), derivative=lambda x, g: g / (1 + abs(x)) ** 2
+    )
+
+    class Activated(nn.Linear):
+        def forward(self, x: Tensor, activation: Any) -> Tensor:
+            return activation(super().forward(x).T).exp()
+
+    theirs, x = Activated(3, 2), values(4, 3)
+    ours = Module(copy.deepcopy(theirs))
+    ours(tl.tensor(x), softsign).sum().backward()
+    theirs(torch.from_numpy(x), F.softsign).sum().backward()
+    close(ours.weight.grad, np.asarray(theirs.weight.grad))
+    for cut in tl.tensor, np.asarray, Tensor.numpy:
+        with pytest.raises(RuntimeError, match="would lose its gradient"):
+            ours(tl.tensor(x), cut)
+    with pytest.raises(TypeError, match="tl.exp"):
+        tl.register_op("module_exp", expression=lambda x: torch.exp(x))
+
+
 def test_a_parameter_outside_the_model_is_pointed_out() -> None:
     with pytest.warns(tl.TapelineWarning, match="will not learn"):
         translated(nn.Linear(2, 2))(tl.ones(1, 2))
