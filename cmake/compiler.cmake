@@ -17,7 +17,9 @@ function(tapeline_internal target)
     # GCC 12 reports overlaps that cannot happen in std::string's operator+.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -fno-semantic-interposition>
     # Under sanitizers clang cannot vectorise, and says so.
-    $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
+    $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>
+    # GCC collects its garbage less often, which shortens the first build and changes no code.
+    $<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:--param=ggc-min-heapsize=500000>)
 endfunction()
 
 # The same, for object files that go into the shared library.
