@@ -40,9 +40,8 @@ def _input_form(path: Path) -> tuple[CaseForm, int]:
     with (path if path.is_file() else next(file for name in names for file in path.glob(name))).open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     data = json.loads(header["__metadata__"]["tapeline.data"])
-    return CaseForm(data["dims"], data.get("steps", {}).get("slices", False), data["task"]), data.get(
-        "file_channels"
-    ) or data["in_channels"]
+    form = CaseForm(data["dims"], data.get("steps", {}).get("slices", False), data["task"])
+    return form, data.get("file_channels") or data["in_channels"]
 
 
 class Predictor:
