@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from . import _core, tensors
+from .errors import Error
 from .registry import Operand, call, call_all
 
 if TYPE_CHECKING:
@@ -616,7 +617,14 @@ def adaptive_avg_pool(x: Tensor, size: Sizes) -> Tensor:
     return call("adaptive_avg_pool", x, size=as_list(size))
 
 
-_MODES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
+def require_dims(name: str, x: Tensor, dims: int) -> None:
+    """For a name that says its spatial dimensions. The ops would take an image without a batch for a batch of rows."""
+    if x.ndim != dims + 2:
+        advice = "; `unsqueeze(0)` makes a batch of one" if x.ndim == dims + 1 else ""
+        raise Error(f"{name} takes [N, C, {', '.join('DHW'[-dims:])}], not the shape {list(x.shape)}{advice}")
+
+
+_NUMBERED_MODES = {"bilinear": ("linear", 2), "trilinear": ("linear", 3), "bicubic": ("cubic", 2)}
 
 
 def upsample(
@@ -629,9 +637,15 @@ def upsample(
     antialias: bool = False,
 ) -> Tensor:
     """Resizes to a `size` or by a `scale_factor`. `mode` is nearest, nearest-exact, linear or cubic."""
+    if mode in _NUMBERED_MODES:
+        require_dims(f"the mode '{mode}'", x, _NUMBERED_MODES[mode][1])
+        mode = _NUMBERED_MODES[mode][0]
     factors = [] if scale_factor is None else scale_factor if isinstance(scale_factor, Iterable) else [scale_factor]
     flags: dict[str, Any] = {"align_corners": float(bool(align_corners)), "antialias": float(antialias)}
-    return call("upsample", x, size=as_list(size), scale_factor=list(factors), mode=_MODES.get(mode, mode), **flags)
+    return call("upsample", x, size=as_list(size), scale_factor=list(factors), mode=mode, **flags)
+
+
+interpolate = upsample
 
 
 def grid_sample(
@@ -743,12 +757,3 @@ def mse_loss(prediction: Tensor, target: Tensor, *, scored: Tensor | None = None
 def l1_loss(prediction: Tensor, target: Tensor, *, scored: Tensor | None = None) -> Tensor:
     """The mean absolute difference."""
     return call("l1", prediction, target, scored)
-
-
-# PyTorch's names for what has one name here in any number of dimensions.
-conv1d = conv2d = conv3d = conv
-conv_transpose1d = conv_transpose2d = conv_transpose3d = conv_transpose
-max_pool1d = max_pool2d = max_pool3d = max_pool
-avg_pool1d = avg_pool2d = avg_pool3d = avg_pool
-max_unpool1d = max_unpool2d = max_unpool3d = max_unpool
-interpolate = upsample

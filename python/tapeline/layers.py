@@ -112,42 +112,6 @@ class ConvTranspose(_Filter):
         )
 
 
-class Conv1d(Conv):
-    """`Conv` in one dimension."""
-
-    _dims = 1
-
-
-class Conv2d(Conv):
-    """`Conv` in two dimensions."""
-
-    _dims = 2
-
-
-class Conv3d(Conv):
-    """`Conv` in three dimensions."""
-
-    _dims = 3
-
-
-class ConvTranspose1d(ConvTranspose):
-    """`ConvTranspose` in one dimension."""
-
-    _dims = 1
-
-
-class ConvTranspose2d(ConvTranspose):
-    """`ConvTranspose` in two dimensions."""
-
-    _dims = 2
-
-
-class ConvTranspose3d(ConvTranspose):
-    """`ConvTranspose` in three dimensions."""
-
-    _dims = 3
-
-
 class _Norm(Module):
     def __init__(self, shape: Sizes, eps: float, affine: bool) -> None:
         self.weight = Parameter(ones(shape)) if affine else None
@@ -184,13 +148,6 @@ class InstanceNorm(_Norm):
     def forward(self, x: Tensor) -> Tensor:
         """Normalises [N, C, ...]."""
         return F.instance_norm(x, weight=self.weight, bias=self.bias, eps=self.eps)
-
-
-class InstanceNorm2d(InstanceNorm):
-    """`InstanceNorm` under PyTorch's names, which has no weight or bias by default."""
-
-    def __init__(self, num_features: int, eps: float = 1e-5, *, affine: bool = False) -> None:
-        super().__init__(num_features, eps, affine=affine)
 
 
 class GroupNorm(_Norm):
@@ -328,10 +285,3 @@ class Upsample(Module):
     def forward(self, x: Tensor) -> Tensor:
         """Resizes [N, C, ...]."""
         return F.upsample(x, self.size, self.scale_factor, self.mode, self.align_corners)
-
-
-# PyTorch's names for what has one name here in any number of dimensions.
-BatchNorm1d = BatchNorm2d = BatchNorm3d = BatchNorm
-InstanceNorm1d = InstanceNorm3d = InstanceNorm2d
-MaxPool1d = MaxPool2d = MaxPool3d = MaxPool
-AvgPool1d = AvgPool2d = AvgPool3d = AvgPool

@@ -187,7 +187,7 @@ def call_with_anything() -> None:
         tl.int16,
         tensors[2:4],
     ]
-    modules = {"tapeline.functional", "tapeline.tensors", "tapeline.layers", "tapeline.optim"}
+    modules = {"tapeline.functional", "tapeline.tensors", "tapeline.layers", "tapeline.numbered", "tapeline.optim"}
     targets = [each for each in vars(tl).values() if getattr(each, "__module__", "") in modules]
     targets += [each for name, each in vars(tl.Tensor).items() if inspect.isfunction(each) and name[-4:] != "it__"]
     ops = [tl.find_op(name) for name in tl.registered_ops()]

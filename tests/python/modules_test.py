@@ -93,6 +93,26 @@ def test_each_layer_gives_its_shape() -> None:
     assert list(tl.ModuleDict({"a": model[:1]}).state_dict()) == ["a.0.weight", "a.0.bias"]
 
 
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_a_name_with_a_number_takes_only_so_many_dimensions(dims: int) -> None:
+    def named(name: str) -> Any:
+        return getattr(tl, f"{name}{dims}d")
+
+    calls = [named(name)(2) for name in ("MaxPool", "AvgPool", "BatchNorm", "InstanceNorm")]
+    calls += [named(name)(2, 2, 1) for name in ("Conv", "ConvTranspose")]
+    calls += [lambda x: named("max_pool")(x, 2), lambda x: named("avg_pool")(x, 2)]
+    calls += [tl.Upsample(4, mode=mode) for mode in {1: [], 2: ["bilinear", "bicubic"], 3: ["trilinear"]}[dims]]
+    for call in calls:
+        assert call(tl.ones([2] * (dims + 2))).ndim == dims + 2
+        with pytest.raises(RuntimeError, match="takes .N, C, "):
+            call(tl.ones([2] * (dims + 3)))
+        if isinstance(call, tl.BatchNorm1d):
+            assert call(tl.ones(3, 2)).shape == (3, 2)
+        else:
+            with pytest.raises(RuntimeError, match="a batch of one"):
+                call(tl.ones([2] * (dims + 1)))
+
+
 def test_optimizers_follow_their_formulas_and_groups() -> None:
     a, b = tl.Parameter([1.0]), tl.Parameter([1.0])
     groups: list[dict[str, Any]] = [{"params": [a]}, {"params": [b], "lr": 0.2}]
