@@ -158,18 +158,18 @@ class Op:
 
     def __call__(self, *inputs: Operand | None, out: Tensor | None = None, **options: Any) -> Tensor:
         """Gives the op's first result. A pointwise op can write it into `out`."""
-        if out is None:
-            return self.call(*inputs, **options)[0]
-        return call_all(self.name, inputs, engine_options(options, self.options), out)[0]
+        return self.call(*inputs, out=out, **options)[0]
 
-    def call(self, *inputs: Operand | None, **options: Any) -> list[Tensor]:
+    def call(self, *inputs: Operand | None, out: Tensor | None = None, **options: Any) -> list[Tensor]:
         """Gives all the op's results."""
         chosen = engine_options(options, self.options)
         for value in inputs:
             # Inside a PyTorch module, the tensors stand in for tapeline's.
             if on_values := getattr(type(value), "_call_on_values", None):
+                if out is not None:
+                    raise TypeError(f"{self.name}: inside a PyTorch module it takes no `out`; use its result instead")
                 return list(on_values(lambda *values: call_all(self.name, values, chosen), inputs))
-        return call_all(self.name, inputs, chosen)
+        return call_all(self.name, inputs, chosen, out)
 
     def __repr__(self) -> str:
         return f"<op {self.name}, with the options {python_options(self.options)}>"

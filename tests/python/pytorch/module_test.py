@@ -188,6 +188,8 @@ def test_a_registered_op_keeps_its_gradient_inside_a_module() -> None:
     for cut in tl.tensor, np.asarray, Tensor.numpy:
         with pytest.raises(RuntimeError, match="would lose its gradient"):
             ours(tl.tensor(x), cut)
+    with pytest.raises(TypeError, match="takes no `out`"):
+        ours(tl.tensor(x), lambda y: softsign(y, out=y))
     with pytest.raises(TypeError, match="tl.exp"):
         tl.register_op("module_exp", expression=lambda x: torch.exp(x))
 
