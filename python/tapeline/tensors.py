@@ -42,6 +42,14 @@ def _axis(dim: int, rank: int) -> int:
     return operator.index(dim) % rank
 
 
+def _exact(name: str, a: Operand, b: Operand) -> Tensor:
+    """Calls a function of `arithmetic`, which needs this module first."""
+    from . import arithmetic
+
+    result: Tensor = getattr(arithmetic, name)(a, b)
+    return result
+
+
 class Moment:
     """The start of a checkpoint. While it lives, a tensor that becomes another remembers what it then stood for."""
 
@@ -623,24 +631,31 @@ class Tensor:
         return F.div(other, self)
 
     def __rpow__(self, base: Operand) -> Tensor:
-        return F.pow(base, self)
+        return F.pow(base, self) if self.is_floating_point() else _exact("power", base, self)
+
+    def __rfloordiv__(self, other: Operand) -> Tensor:
+        return _exact("floor_divide", other, self)
+
+    def __rmod__(self, other: Operand) -> Tensor:
+        return _exact("remainder", other, self)
 
     def __rmatmul__(self, other: Tensor) -> Tensor:
         return F.matmul(other, self)
 
     def __pow__(self, exponent: Operand) -> Tensor:
         """To the power of `exponent`. As in PyTorch, whole powers of integers are integers."""
-        is_whole = isinstance(exponent, Int) and exponent >= 0 and not self.is_floating_point()
-        if isinstance(exponent, Tensor) or exponent not in (2, 3) or not (is_whole or self.is_floating_point()):
-            return F.pow(self.double(), exponent).to(self.dtype) if is_whole else F.pow(self, exponent)
-        return F.square(self) if exponent == 2 else F.square(self) * self
+        is_number = not isinstance(exponent, Tensor | np.ndarray)
+        if not self.is_floating_point():
+            return F.pow(self, exponent) if is_number and exponent < 0 else _exact("power", self, exponent)
+        if is_number and exponent in (2, 3):
+            return F.square(self) if exponent == 2 else F.square(self) * self
+        return F.pow(self, exponent)
 
     def __floordiv__(self, other: Operand) -> Tensor:
-        return F.floor(self.double() / other).to((self.detach() + other).dtype)
+        return _exact("floor_divide", self, other)
 
     def __mod__(self, other: Operand) -> Tensor:
-        wide = self.double()
-        return (wide - F.floor(wide / other) * other).to((self.detach() + other).dtype)
+        return _exact("remainder", self, other)
 
     def __pos__(self) -> Tensor:
         return self

@@ -100,6 +100,39 @@ def test_dtypes_follow_pytorch_and_lose_no_value() -> None:
         tl.tensor([1j])
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_powers_of_integers_are_exact(dtype: Any) -> None:
+    limit = min(np.iinfo(dtype).max, 2**53)
+    pairs = [(base, exponent) for base in range(-12, 13) for exponent in range(70) if abs(base**exponent) <= limit]
+    bases, exponents = (tl.tensor(np.array(each, dtype)) for each in zip(*pairs, strict=True))
+    powers = bases**exponents
+    assert powers.tolist() == [base**exponent for base, exponent in pairs] and powers.dtype == bases.dtype
+    small = tl.tensor(np.arange(8, dtype=dtype))
+    assert (small**4).tolist() == [0, 1, 16, 81, 256, 625, 1296, 2401] and (small**1).tolist() == small.tolist()
+    assert (3**small).tolist() == [1, 3, 9, 27, 81, 243, 729, 2187]
+    assert (small[1:3] ** -1).tolist() == [1, 0.5]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+def test_floor_division_and_remainder_are_exact(dtype: Any) -> None:
+    tenths = [] if dtype is np.int64 else [0.1, -0.1, 0.7, 2.5]
+    a = np.array([0, 1, -1, 7, -7, 9, 1000, *tenths], dtype)[:, None]
+    b = np.array([1, 3, -3, 7, *tenths, *[math.inf] * bool(tenths)], dtype)
+    for ours, right in [
+        (tl.tensor(a) // tl.tensor(b), a // b),
+        (tl.tensor(a) % tl.tensor(b), a % b),
+        (7 // tl.tensor(b), 7 // b),
+        (7 % tl.tensor(b), 7 % b),
+    ]:
+        np.testing.assert_array_equal(ours.numpy(), right, strict=True)
+
+
+def test_a_remainder_has_gradients_and_serves_in_a_formula() -> None:
+    a, b = tl.tensor(7.5, requires_grad=True), tl.tensor(2.0, requires_grad=True)
+    assert [each.item() for each in tl.grad(a % b + a // b, [a, b])] == [1, -3]
+    assert tl.register_op("sawtooth", expression=lambda x: x % 2)(a).item() == 1.5
+
+
 INDICES: list[Any] = [
     1, (-1, 2), np.s_[1:, ::2], np.s_[..., None, 3], np.s_[:, 9:], np.s_[-2:, 1:3:2**70], [1, 0, -1], ([0, 1], [3, 1]),
     np.s_[:, [[0], [2]], [1, 4]], np.s_[[0, 2], :, [1, 3]], X > 0, np.s_[:, Y > 0], np.s_[..., Y[0] > 0], X > 9, [],

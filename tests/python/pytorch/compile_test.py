@@ -61,6 +61,13 @@ def test_training_follows_pytorch_through_sizes_modes_and_accumulation() -> None
     assert_close(state_of(ours), state_of(theirs))
 
 
+def test_large_powers_and_shifts_of_integers_are_exact() -> None:
+    def powers(n: Tensor) -> list[Tensor]:
+        return [3 ** n[:34], (n - 2) ** -n.flip(0), (-n[:10]) ** 15, 1 << n, (2**53 - 1) >> n]
+
+    assert_close(compiled(powers)(torch.arange(54)), powers(torch.arange(54)), rtol=0, atol=0)
+
+
 def test_pytorch_runs_no_kernel_of_the_model() -> None:
     # Dynamo makes tensors of NumPy's numbers, and reads them back.
     model, x = SmallUNet(), torch.randn(2, 1, 8, 8)

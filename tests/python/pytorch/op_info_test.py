@@ -16,3 +16,10 @@ def test_no_sample_is_wrong() -> None:
     complete = {name for name, tally in found.items() if tally.agreed and not tally.refused}
     assert complete >= {f"nn.functional.{name}" for name in NEEDED.split()}
     assert len(complete) >= 470
+
+
+def test_ops_that_compute_integers_in_floating_point_are_exact() -> None:
+    names = "arange linspace logspace pow __rpow__ remainder fmod floor_divide bitwise_left_shift bitwise_right_shift"
+    found = dict(tallies(names.split(), torch.int64, most=150))
+    assert {name for name, tally in found.items() if tally.wrong or not tally.agreed} == set()
+    assert found.keys() >= set(names.split())

@@ -8,10 +8,11 @@ import torch
 
 import tapeline as tl
 from tapeline import DType, Tensor, _core
+from tapeline.arithmetic import power_by_squaring
 
 from ..crossing import dtype_of
 from .indexing import sort
-from .pointwise import narrowed
+from .pointwise import Operand, formula, narrowed
 from .table import rule, values_of
 
 Shape = Sequence[int]
@@ -66,7 +67,8 @@ def counting(count: int, device: str, dtype: DType = tl.int64) -> Tensor:
 @rule("arange.start arange.start_step")
 def arange(start: float, end: float, step: float = 1, dtype: DType | None = None, device: str = "cpu") -> Tensor:
     count, dtype = math.ceil((end - start) / step), dtype or _dtype_for(start, end, step)
-    if all(float(each).is_integer() for each in (start, step)):
+    # For an integer result, PyTorch drops the arguments' fractions first.
+    if dtype not in tl.dtypes.FLOATING or all(float(each).is_integer() for each in (start, step)):
         return (counting(count, device) * int(step) + int(start)).to(dtype)
     return (counting(count, device, tl.float64) * step + start).to(dtype)
 
@@ -74,9 +76,35 @@ def arange(start: float, end: float, step: float = 1, dtype: DType | None = None
 rule("arange")(lambda end, dtype=None, device="cpu": arange(0, end, 1, dtype, device))
 
 
-@rule("linspace")
-def linspace(start: float, end: float, steps: int, dtype: DType | None = None, device: str = "cpu") -> Any:
+def _number(value: Operand) -> float:
+    return values_of(value).item() if isinstance(value, Tensor) else value
+
+
+_steps_from = formula("steps_from", lambda start, count, step: tl.fma(count, step, start), lambda *_: (0, 0, 0))
+
+
+def _between_whole_ends(start: Operand, end: Operand, steps: int, device: str) -> Tensor:
+    """In float64, with PyTorch's roundings, which decide where the fractions are cut: each half counts from its end."""
+    first, last, index = int(_number(start)), int(_number(end)), counting(steps, device, tl.float64)
+    step = (last - first) / max(steps - 1, 1)
+    halves = _steps_from(first, index, step), _steps_from(last, index - (steps - 1), step)
+    return tl.where(index < max(steps // 2, 1), *halves)
+
+
+@rule("logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor")
+def logspace(
+    start: Operand, end: Operand, steps: int, base: float = 10, dtype: DType | None = None, device: str = "cpu"
+) -> Any:
+    if _floating(dtype) in tl.dtypes.FLOATING:
+        return NotImplemented
+    return power_by_squaring(base, _between_whole_ends(start, end, steps, device)).to(dtype=dtype)
+
+
+@rule("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
+def linspace(start: Operand, end: Operand, steps: int, dtype: DType | None = None, device: str = "cpu") -> Any:
     if _floating(dtype) not in tl.dtypes.FLOATING:
+        return _between_whole_ends(start, end, steps, device).to(dtype=dtype)
+    if isinstance(start, Tensor) or isinstance(end, Tensor):
         return NotImplemented
     wide = tl.float64 if _floating(dtype) is tl.float64 else tl.float32
     return tl.lerp(start, end, counting(steps, device, wide) / max(steps - 1, 1)).to(_floating(dtype))

@@ -6,7 +6,8 @@ from functools import partial, wraps
 from typing import Any
 
 import tapeline as tl
-from tapeline import Tensor
+from tapeline import Tensor, arithmetic
+from tapeline.arithmetic import with_sign_of
 from tapeline.registry import call
 
 from .table import rule
@@ -37,26 +38,16 @@ def _with_bools(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
-def _whole_for_integers(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Gives the dtype of `a + b`. Integers are computed in float64, which holds them up to 2^53."""
-
-    def call(a: Any, b: Any) -> Tensor:
-        dtype = tl.add(*(each.detach() if isinstance(each, Tensor) else each for each in (a, b))).dtype
-        if dtype in tl.dtypes.FLOATING:
-            return function(a, b)
-        return narrowed(
-            _round(function(*(each.double() if isinstance(each, Tensor) else each for each in (a, b)))), dtype
-        )
-
-    return call
-
-
 def narrowed(x: Tensor, dtype: tl.DType) -> Tensor:
     """Converts as PyTorch does, whose small integers wrap around where tapeline's saturate."""
     if dtype in _RANGES and x.dtype is not tl.DType.bool:
         values = _RANGES[dtype]
-        x = remainder(x.long() - values.start, len(values)) + values.start
+        x = arithmetic.remainder(x.long() - values.start, len(values)) + values.start
     return x.to(dtype)
+
+
+def _whole_for_integers(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return partial(arithmetic.whole_for_integers(function), narrow=narrowed)
 
 
 def _arithmetic(function: Callable[..., Tensor], a: Any, b: Any, alpha: float = 1) -> Tensor:
@@ -114,43 +105,18 @@ rule("clamp_max clamp_max.Tensor")(lambda x, high: clamp(x, None, high))
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def power(base: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, Tensor) or not base.is_floating_point():
-        return _whole_for_integers(tl.pow)(base, exponent)
+        return arithmetic.power(base, exponent, narrowed)
     result: Tensor = tl.sqrt(base) if exponent == 0.5 else base**exponent
     return result
 
 
-def _copysign(size: Any, sign: Any) -> Tensor:
-    return tl.where(tl.logical_or(sign < 0, 1 / sign < 0), -abs(size), abs(size))
-
-
-def _fmod(a: Tensor, b: Tensor) -> Tensor:
-    # Each round takes off a multiple of b exactly, and the second serves quotients too large for the dtype.
-    rest = a
-    for _ in range(2):
-        times = call("trunc", rest / b)
-        rest = tl.where(tl.eq(times, 0), rest, tl.fma(-times, b, rest))
-    return tl.where(call("sign", rest) * a < 0, rest + _copysign(b, a), rest)
-
-
-def _remainder(a: Tensor, b: Tensor) -> Tensor:
-    rest = _fmod(a, b)
-    return tl.where(call("sign", rest) * b < 0, rest + b, rest)
-
-
-def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    rest = _fmod(a, b)
-    return tl.where(tl.eq(b, 0), a / b, _round((a - rest) / b) - (call("sign", rest) * b < 0))
-
-
-fmod = _whole_for_integers(formula("fmod", _fmod, lambda a, b, g: (g, -g * call("trunc", a / b))))
-remainder = _whole_for_integers(formula("remainder", _remainder, lambda a, b, g: (g, -g * _floor_divide(a, b))))
-floor_divide = _whole_for_integers(formula("floor_divide", _floor_divide, lambda _a, _b, _g: (0, 0)))
-rule("fmod.Tensor fmod.Scalar")(fmod)
-rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(remainder)
+floor_divide = partial(arithmetic.floor_divide, narrow=narrowed)
+rule("fmod.Tensor fmod.Scalar")(partial(arithmetic.fmod, narrow=narrowed))
+rule("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(partial(arithmetic.remainder, narrow=narrowed))
 rule("floor_divide floor_divide.Scalar", layout="like")(floor_divide)
 rule("signbit")(lambda x: tl.logical_or(x < 0, 1 / x < 0))
 rule("copysign.Tensor copysign.Scalar")(
-    formula("copysign", _copysign, lambda a, b, g: (g * call("sign", a) * _copysign(1, b), 0))
+    formula("copysign", with_sign_of, lambda a, b, g: (g * call("sign", a) * with_sign_of(1, b), 0))
 )
 
 
@@ -203,15 +169,16 @@ for _name, _combine in {"and": tl.logical_and, "or": tl.logical_or, "xor": tl.ne
 
 
 def _power_of_two(exponent: Operand) -> Operand:
-    return _round(2**exponent) if isinstance(exponent, Tensor) else 2.0**exponent
+    return arithmetic.power(2, exponent.long()).double() if isinstance(exponent, Tensor) else 2.0**exponent
 
 
-rule("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar")(
-    _whole_for_integers(lambda a, b: a * _power_of_two(b))
-)
-rule("bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar")(
-    _whole_for_integers(lambda a, b: tl.floor(a / _power_of_two(b)))
-)
+for _side, _shift in {
+    "left": lambda a, b: a * _power_of_two(b),
+    "right": lambda a, b: tl.floor(a / _power_of_two(b)),
+}.items():
+    _names = [f"bitwise_{_side}_shift.{overload}" for overload in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")]
+    _names += [f"__{_side[0]}shift__.{overload}" for overload in ("Tensor", "Scalar")]
+    rule(" ".join(_names))(_whole_for_integers(_shift))
 
 # Elementary functions.
 
@@ -233,7 +200,7 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
         sine, cosine = tl.sin(angle), tl.cos(angle)
         angle = angle - tl.fma(-slope, cosine, sine) / tl.fma(slope, sine, cosine)
     angle = tl.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    return _copysign(tl.where(_copysign(1, x) < 0, math.pi - angle, angle), y)
+    return with_sign_of(tl.where(with_sign_of(1, x) < 0, math.pi - angle, angle), y)
 
 
 def _atan2_derivative(y: Tensor, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -256,7 +223,7 @@ def _log_of_sum(x: Tensor, excess: Tensor) -> Tensor:
 
 
 def _asinh(x: Tensor) -> Tensor:
-    return _copysign(_log_of_sum(abs(x), abs(x) + x * x / (1 + tl.sqrt(1 + x * x))), x)
+    return with_sign_of(_log_of_sum(abs(x), abs(x) + x * x / (1 + tl.sqrt(1 + x * x))), x)
 
 
 _LOG_2, _LOG_10 = 0.6931471805599453, 2.302585092994046
