@@ -140,7 +140,7 @@ TEST(ObjectTable, MeasuresPiecesInTheFilesUnits) {
       "image,object,class,pixels,size,unit,center_x,center_y,center_z,mean_intensity,min_x,min_y,min_z,max_x,max_y,"
       "max_z,extent_x,extent_y,extent_z,major_axis,middle_axis,minor_axis,touches_edge\n");
   EXPECT_THAT(
-      companions.make("a", input).table_rows,
+      companions.make("a", input).rows.text,
       AllOf(HasSubstr("a,1,class 1,1,1.5,um^2,0,0,0,4,0,0,0,0,0,0,0.5,3,,0,,0,1\na,2,class 1,1,1.5,um^2,5,2,"),
             testing::ContainsRegex("a,3,\"'=cell\",6,9,um.2,2,1.5,0,4,1,1,0,3,2,0,1.5,6,,6,,1.63299[0-9]*,0\n")));
 }
@@ -283,6 +283,7 @@ TEST_F(Results, ATableLosesNoRowsOfOtherImages) {
     return command({"predict", "run", input, "--out", "out", "--objects", "a.csv"});
   };
   fs::copy(root / "images/0.png", root / "images/=a, \"b\".png");
+  fs::copy(root / "images/0.png", root / "images/two\nlines.png");
   ASSERT_EQ(predict("images/0.png").status, 0);
   ASSERT_EQ(predict("images").status, 0);
   const std::string whole = read_file(root / "a.csv");
@@ -300,6 +301,15 @@ TEST_F(Results, ATableIsReplacedForAllTimePointsOfItsImages) {
   EXPECT_TRUE(replace_for({{"a"}, {"ab"}, {"c"}}));
   EXPECT_THAT([&] { replace_for({{"a"}}); }, Refuses("other images"));
   EXPECT_THAT([&] { replace_for({{"ab"}}); }, Refuses("other images"));
+}
+
+TEST_F(Results, ATableTakesNoNameOfAnotherFormat) {
+  run("run", {"train.steps=1"});
+  EXPECT_THAT(command({"predict", "run", "images", "--out", "out", "--objects", "a.XLSX"}).err,
+              HasSubstr("a.XLSX: the table is written as CSV"));
+  EXPECT_FALSE(fs::exists(root / "out"));
+  EXPECT_THAT(command({"score", "--predictions", "masks", "--targets", "masks", "--csv", "a.tsv"}).err,
+              HasSubstr("a.tsv: the table is written as CSV"));
 }
 
 TEST_F(Results, ATableInSeveralUnitsGetsAWarning) {

@@ -10,6 +10,7 @@
 #include "train/imaging/config/keys.h"
 #include "train/imaging/predict/evaluation.h"
 #include "train/imaging/report/report.h"
+#include "train/imaging/scores/tables.h"
 
 namespace tapeline::cli {
 namespace {
@@ -108,7 +109,7 @@ class ScoreArguments {
 
   /// Prints what `evaluate` gives and writes the CSV file, also when it ends in a BatchError, which is passed on.
   int report(const std::function<Evaluation()>& evaluate, bool json) const {
-    if (!csv_.empty()) require_replaceable(csv_);
+    if (!csv_.empty()) require_csv_file(csv_);
     const auto show = [&](const Evaluation& evaluation, const Words& failures) {
       const bool has_scores = !evaluation.images.empty();
       if (json) {

@@ -120,9 +120,8 @@ void divide_by_word(Listing& images, Listing& targets, bool masks) {
     break;
   }
   fail<InputError>(
-      "{}: would have to hold both images and targets, but the names do not tell which is which. Give each kind a "
-      "folder or "
-      "a pattern, {}",
+      "{}: would have to hold both images and targets, but the names do not tell which is which. "
+      "Give each kind a folder or a pattern, {}",
       images.source.string(), advice);
 }
 

@@ -274,9 +274,8 @@ Question find_layout(const fs::path& root, const Folders& given, ImageTaskKind t
     auto shared = std::ranges::find_if(tried, [](const Layout& one) { return (one.target_roles & kTargetRoles) != 0; });
     if (shared == tried.end()) shared = tried.begin();
     fail<InputError>(
-        "{}: no images with matching targets were found. Give the folder above two that are called images and masks, "
-        "or add "
-        "data.train.images=FOLDER and data.train.targets=FOLDER, or patterns with {{id}}{}{}",
+        "{}: no images with matching targets were found. Give the folder that holds the folders images and masks, "
+        "or add data.train.images=FOLDER and data.train.targets=FOLDER, or patterns with {{id}}{}{}",
         root.string(), advice_on_formats(),
         shared == tried.end() || shared->problems.empty() ? "" : "\n" + shared->problems[0]);
   }

@@ -190,18 +190,34 @@ void require_no_other_rows(const fs::path& table, const std::vector<CaseFiles>& 
   // How the rows of these cases start, backwards, so that `lower_bound` finds a row's start.
   std::set<std::string, std::greater<>> starts;
   for (const CaseFiles& files : cases) {
-    const std::string whole = csv_line({{"", files.name}}), timed = csv_line({{"", files.name + kTimePointMark}});
-    starts.insert({whole.substr(0, whole.size() - 1) + ',', timed.substr(0, timed.rfind('"'))});
+    const std::string timed = csv_text(files.name + kTimePointMark);
+    starts.insert({csv_text(files.name) + ',', timed.substr(0, timed.rfind('"'))});
   }
   std::ifstream stream(table);
-  std::string row;
+  std::string row, rest;
   for (std::getline(stream, row); std::getline(stream, row);) {
+    // A line break between quotes belongs to a name.
+    while (std::ranges::count(row, '"') % 2 != 0 && std::getline(stream, rest)) row += '\n' + rest;
     if (const auto start = starts.lower_bound(row); start != starts.end() && row.starts_with(*start)) continue;
     fail<InputError>(
         "{}: has rows for other images than these, which a new table would lose. Give the table another name, "
         "predict all the images together, or remove it",
         table.string());
   }
+}
+
+void warn_of_mixed_units(const std::vector<Companions::Rows>& table, Monitor& monitor) {
+  std::set<std::string> units;
+  std::vector<std::string> examples;
+  for (const Companions::Rows& rows : table) {
+    if (!rows.text.empty() && units.insert(rows.unit).second)
+      examples.push_back(fmt::format("{} in {}", rows.name, rows.unit));
+  }
+  if (examples.size() < 2) return;
+  monitor.warning(
+      fmt::format("the table's sizes cannot all be compared, since the files' pixel sizes have different units or are "
+                  "missing: it measures {}. Sort it by the column unit, or give each file its pixel size",
+                  join(examples, ", and ")));
 }
 
 void add_outlines(const std::vector<FoundObject>& objects, const Image& image, int64_t pass, Outlines& outlines) {
@@ -248,7 +264,7 @@ Companions::Companions(const PredictOptions& options, const DataSpec& spec, cons
     fail<InputError>("a {} model finds no objects, so it has no table of them, overlays or outlines",
                      task_rules(spec.task).name);
   if (options.objects.empty()) return;
-  require_replaceable(options.objects);
+  require_csv_file(options.objects);
   require_no_other_rows(options.objects, cases);
 }
 
@@ -259,7 +275,7 @@ std::string Companions::table_header() const {
 }
 
 Companions::Made Companions::make(const std::string& name, const ModelCase& input) const {
-  Made made;
+  Made made{.rows = {.name = name}};
   if (!any()) return made;
   if (const ModelPass& first = input.passes[0]; options_.overlays) {
     made.overlay = encode_png(first.stored ? shrunk_overlay(spec_, first.original, *first.stored)
@@ -278,10 +294,9 @@ Companions::Made Companions::make(const std::string& name, const ModelCase& inpu
     if (!writers_.empty()) add_outlines(objects, image, pass, made.outlines);
     if (options_.objects.empty()) continue;
     measure_intensities(objects, image);
-    if (!objects.empty())
-      made.unit = !pose.grid.unit.empty() ? pose.grid.unit : pose.grid.has_spacing() ? "an unnamed unit" : "pixels";
+    made.rows.unit = !pose.grid.unit.empty() ? pose.grid.unit : pose.grid.has_spacing() ? "an unnamed unit" : "pixels";
     for (const FoundObject& object : objects)
-      made.table_rows += csv_line(table_row(pass_name(name, input, pass), object, pose, spec_));
+      made.rows.text += csv_line(table_row(pass_name(name, input, pass), object, pose, spec_));
   }
   return made;
 }
@@ -295,6 +310,14 @@ void Companions::write(const std::string& name, const Made& made, bool replaced)
   if (options_.overlays) write_output(overlay, made.overlay);
   for (const auto& writer : writers_)
     write_output_with(outlines(writer.first), [&](const fs::path& draft) { writer.second(draft, made.outlines); });
+}
+
+void Companions::write_table(const std::vector<Rows>& table, Monitor& monitor) const {
+  if (options_.objects.empty()) return;
+  warn_of_mixed_units(table, monitor);
+  std::string text = table_header();
+  for (const Rows& rows : table) text += rows.text;
+  write_output(options_.objects, text);
 }
 
 }  // namespace tapeline

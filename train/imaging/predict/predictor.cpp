@@ -2,10 +2,8 @@
 #include <tapeline/data.h>
 #include <tapeline/files.h>
 #include <tapeline/predictor.h>
-#include <tapeline/text.h>
 
 #include <atomic>
-#include <set>
 
 #include "train/imaging/predict/case_loop.h"
 #include "train/imaging/predict/evaluation.h"
@@ -31,20 +29,6 @@ void append_time_point(Image& series, Image part, const ModelCase& input) {
   series.source = input.source;
   series.type = std::max(series.type, part.type);
   if (part.nodata) series.nodata = part.nodata;
-}
-
-/// A case without rows in the table has no unit.
-void warn_of_mixed_units(const std::vector<std::string>& units, const std::vector<CaseFiles>& cases, Monitor& monitor) {
-  std::set<std::string> seen = {""};
-  std::vector<std::string> examples;
-  for (size_t i = 0; i < units.size(); ++i) {
-    if (seen.insert(units[i]).second) examples.push_back(fmt::format("{} in {}", cases[i].name, units[i]));
-  }
-  if (examples.size() < 2) return;
-  monitor.warning(
-      fmt::format("the table's sizes cannot all be compared, since the files' pixel sizes have different units or are "
-                  "missing: it measures {}. Sort it by the column unit, or give each file its pixel size",
-                  join(examples, ", and ")));
 }
 
 }  // namespace
@@ -143,13 +127,12 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
   if (state_->options.overlays) folders.push_back(out / "overlays");
   if (state_->options.probabilities) folders.push_back(out / kProbabilitiesFolder);
   require_safe_outputs(loop.cases, folders, state_->models[0].parent_path());
-  const fs::path& table = state_->options.objects;
   create_folder(folders.back());
   for (const std::string& warning : state_->ensemble.warnings()) monitor.warning(warning);
   if (const std::string rules = state_->ensemble.clean_up(); !rules.empty())
     monitor.note(fmt::format("Clean-up: {}. --clean-up none leaves the results as they are", rules));
 
-  std::vector<std::string> object_rows(loop.cases.size()), units(loop.cases.size());
+  std::vector<Companions::Rows> table(loop.cases.size());
   std::vector<fs::path> written(loop.cases.size());
   std::atomic<int64_t> removed = 0;
   const auto write = [&](size_t index, ModelCase input) {
@@ -167,8 +150,7 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
       removed += remove_result(maps_file) ? 1 : 0;
     }
     companions.write(name, made, replaced);
-    object_rows[index] = std::move(made.table_rows);
-    units[index] = std::move(made.unit);
+    table[index] = std::move(made.rows);
     written[index] = std::move(file);
   };
   const auto read = [&](const CaseFiles& files) { return state_->ensemble.read(files, companions.any()); };
@@ -177,9 +159,7 @@ std::vector<fs::path> Predictor::predict_files(const std::vector<fs::path>& inpu
   std::erase(written, fs::path());
   if (removed > 0)
     monitor.note(fmt::format("The probabilities of {} replaced results are removed with them", removed.load()));
-  warn_of_mixed_units(units, loop.cases, monitor);
-  if (!table.empty() && !written.empty())
-    loop.attempt([&] { write_output(table, companions.table_header() + join(object_rows, "")); });
+  if (!written.empty()) loop.attempt([&] { companions.write_table(table, monitor); });
   loop.fail_if_any({.written = written});
   return written;
 }

@@ -29,16 +29,22 @@ class Companions {
   bool any() const { return !options_.objects.empty() || options_.overlays || !writers_.empty(); }
   std::string table_header() const;
 
-  struct Made {
-    std::string table_rows;
-    /// Of the lengths in those rows.
+  /// One case's part of the table.
+  struct Rows {
+    std::string name;
+    std::string text;
+    /// Of their lengths.
     std::string unit;
+  };
+  struct Made {
+    Rows rows;
     std::string overlay;
     Outlines outlines;
   };
   Made make(const std::string& name, const ModelCase& input) const;
   /// All but the table. If they follow a result that `replaced` another, those that are not written again are removed.
   void write(const std::string& name, const Made& made, bool replaced) const;
+  void write_table(const std::vector<Rows>& table, Monitor& monitor) const;
 
  private:
   const PredictOptions& options_;

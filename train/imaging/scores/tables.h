@@ -3,6 +3,7 @@
 
 #include <tapeline/scores.h>
 
+#include <filesystem>
 #include <variant>
 
 namespace tapeline {
@@ -57,8 +58,11 @@ std::vector<std::string> flattery_notes(const Evaluation& evaluation);
 /// Cells under their headings.
 using CsvCell = std::variant<std::string, int64_t, double>;
 using CsvRow = std::vector<std::pair<std::string, CsvCell>>;
-/// The cells or the headings, with a line break. Numbers round-trip, and one that is not finite is left empty. Text
-/// that a spreadsheet would run as a formula gets an apostrophe in front.
+/// The cell for a text. One that a spreadsheet would run as a formula gets an apostrophe in front.
+std::string csv_text(const std::string& text);
+/// The cells or the headings, with a line break. Numbers round-trip, and one that is not finite is left empty.
 std::string csv_line(const CsvRow& row, bool of_headings = false);
+/// Throws InputError if the name promises another format, or as `require_replaceable` does.
+void require_csv_file(const std::filesystem::path& file);
 
 }  // namespace tapeline
