@@ -83,7 +83,7 @@ TEST_F(Downloads, FoldersAreFoundByTheirNames) {
       [&] {
         inspect({"one/a#.png", "two/b#.png"});
       },
-      Refuses("two that are called images and masks", "data.train.images="));
+      Refuses("holds the folders images and masks", "data.train.images="));
 }
 
 TEST_F(Downloads, TwoSetsSideBySideMayBothBeMeant) {
