@@ -2,6 +2,8 @@
 #include "ops/kernels/cpu/row_loops.h"
 
 #include <algorithm>
+#include <array>
+#include <numeric>
 
 #include "framework/cpu/simd.h"
 #include "framework/numeric/digest.h"
@@ -127,7 +129,10 @@ HWY_INLINE uint64_t digest_vectors(const float* values, uint32_t first, uint32_t
     const auto mixed = mixing ^ hn::ShiftRight<16>(mixing), factor = salt | splat(0x80000001U);
     sums += hn::MulEven(mixed, factor) + hn::MulEven(odd(mixed), odd(factor));
   }
-  return hn::GetLane(hn::SumOfLanes(pairs, sums));
+  // The sum wraps around, and for AVX-512 GCC's header would make SumOfLanes a signed one.
+  std::array<uint64_t, kLanes<uint64_t>> lanes{};
+  store(lanes.data(), sums);
+  return std::reduce(lanes.begin(), lanes.end());
 }
 #endif
 
